@@ -1,0 +1,35 @@
+"""See what a sequence model will be trained on, mend it, and train it fast.
+
+The names in `__all__`, with `seqlab.compat`, are the public interface. Each is imported on first use,
+so `import seqlab` loads no torch.
+"""
+
+__version__ = "0.1.0"
+
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
+_MODULES = {
+    "InputError": "errors",
+    "read_parallel": "corpora.parallel",
+    "coverage": "vocab.coverage",
+    "extend_tokenizer": "vocab.extension",
+    "Translator": "evaluation.translator",
+    "translation_scores": "evaluation.translation_scores",
+    "schedule": "training.schedules",
+    "train": "training.loop",
+    "Run": "training.run",
+    "load_run": "training.run",
+    "Translation": "tasks.translation",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> _Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'seqlab' has no attribute {name!r}")
+    return getattr(_import_module(f"seqlab.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
