@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -15,3 +16,11 @@ def data():
     if not folder.is_dir():
         pytest.skip("set SEQLAB_DATA to the folder of test corpora")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A function from a family's name to the folder of its tiny model. Tests must not write there."""
+    from tiny_models import save_tiny_model  # loads torch, which many tests do without
+
+    return cache(lambda family: save_tiny_model(family, tmp_path_factory.mktemp(family)))
