@@ -126,7 +126,7 @@ def _language(label: str) -> str:
 # %% ../../nbs/corpora/columns.ipynb #42314251
 _SIDES = [{"source", "src", "source_text"}, {"target", "tgt", "trg", "target_text", "translation"}]
 _BOOKKEEPING = regex.compile(r"|#|(.*_)?(id|idx|index)|line|row|number|unnamed:_\d+")
-_CODE = regex.compile(r"[a-z]{2,3}([-_]\w+)*")
+_CODE = regex.compile(r"[a-z]{3}([-_]\w+)*")
 
 
 class LanguageColumns(Columns):
@@ -157,8 +157,9 @@ class LanguageColumns(Columns):
         if len(rest) != 1:
             return None
         other, known = header[rest[0]].strip(), _language_codes()
-        if _language(other) in known and _language(self.names[found.index(None)]) in known:
+        is_language = _language(other) in known
+        if is_language and _language(self.names[found.index(None)]) in known:
             return None
-        if certain or _CODE.fullmatch(other) or any(folded(other) in side for side in _SIDES):
+        if certain or is_language or _CODE.fullmatch(other) or any(folded(other) in side for side in _SIDES):
             return [rest[0] if position is None else position for position in found]
         return None

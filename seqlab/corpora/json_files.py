@@ -87,7 +87,6 @@ class _Window:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._start)
-                break
             except RecursionError:
                 raise self.error(too_deep) from None
             except InputError as error:
@@ -102,8 +101,13 @@ class _Window:
                     raise self.error(
                         f"is not valid JSON ({error.msg}). Mend or remove{record}.", lines_on
                     ) from None
-        if end - self._start > MAX_CHARACTERS:
+            else:
+                length = end - self._start
+                if end < len(self._text) - 2 or not self._grow():  # a number may go on beyond the window
+                    break
+        if length > MAX_CHARACTERS:
             raise self.error(too_long)
+        end = self._start + length
         if sum(self._text.count(mark, self._start, end) for mark in "[{") > MAX_NESTING and _too_deep(value):
             raise self.error(too_deep)
         self._advance(end)

@@ -65,7 +65,7 @@ def check_decoded(text: str, path: FilePath, line: int, encoding: str) -> None:
     except UnicodeEncodeError as error:
         line += text.count("\n", 0, error.start)
         raise _wrong_encoding(f"{path}, line {line},", encoding) from None
-    if line == 1 and "\0" in text:  # UTF-16 without a byte-order mark, or no text at all
+    if line == 1 and "\0" in text[:100].rstrip("\0\r\n"):  # UTF-16 with no byte-order mark, or not text
         raise _wrong_encoding(str(path), encoding)
 
 # %% ../../nbs/corpora/lines.ipynb #1bf44a1d

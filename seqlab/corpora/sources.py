@@ -88,10 +88,22 @@ def _positional_rows(first: Any, records: _Numbered, columns: Columns, name: str
         yield Row(number, [record[position] for position in positions])
 
 
+def _wrapped_records(record: Any, columns: Columns, name: str) -> list[Any] | None:
+    """The list in a record such as `{"version": 1, "data": [{...}, {...}]}`."""
+    if not isinstance(record, Mapping) or columns.find(list(map(str, _fields(record, columns, name))), name):
+        return None
+    lists = [
+        value for value in record.values() if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    return lists[0] if len(lists) == 1 else None
+
+
 def _record_rows(records: _Numbered, columns: Columns, name: str) -> Iterator[Row]:
     records = iter(records)
     head = list(islice(records, HEAD_ROWS))
-    if head and is_list(head[0][1]):
+    if len(head) == 1 and (inner := _wrapped_records(head[0][1], columns, name)):
+        yield from _record_rows(enumerate(inner, 1), columns, name)
+    elif head and is_list(head[0][1]):
         yield from _positional_rows(head[0][1], chain(head, records), columns, name)
     elif head:
         yield from _keyed_rows(head, chain(head, records), columns, name)

@@ -23,6 +23,7 @@ from ..notices import counted, notify
 
 # %% ../../nbs/corpora/tables.ipynb #7e420502
 _SEPARATORS = "\t,;|"
+_MAX_HEADER_CHARACTERS = 20_000
 
 
 class _Layout(NamedTuple):
@@ -45,18 +46,16 @@ def _filled(cells: Iterable[str]) -> int:
 
 
 def _with_header(path: FilePath, head: dict[int, str], columns: Columns) -> _Layout | None:
-    rows = [(number, mark, _cells(line, mark)) for number, line in head.items() for mark in _SEPARATORS]
+    short = {number: line for number, line in head.items() if len(line) <= _MAX_HEADER_CHARACTERS}
+    rows = [(number, mark, _cells(line, mark)) for number, line in short.items() for mark in _SEPARATORS]
     rows = [row for row in rows if _filled(row[2]) > 1]
-    # Only the first row of several cells may be a header on partial evidence: a later one would be data.
+    # A row below others may be data, so it must name both columns to count as a header.
     first = {mark: number for number, mark, _ in reversed(rows)}
-    for partial in (False, True):
-        for number, mark, cells in rows:
+    top = [row for row in rows if row[0] == first[row[1]]]
+    for exact, candidates in [(True, top if columns.positions else rows), (False, top)]:
+        for number, mark, cells in candidates:
             place = f"{path}, line {number},"
-            if partial:
-                found = columns.infer(cells, place, certain=False) if number == first[mark] else None
-            else:
-                found = columns.find(cells, place)
-            if found:
+            if found := columns.find(cells, place) if exact else columns.infer(cells, place, certain=False):
                 return _Layout(mark, number + 1, len(cells), columns.positions or found, cells)
     return None
 
@@ -168,24 +167,43 @@ def _split_rows(path: FilePath, layout: _Layout, encoding: str) -> Iterator[tupl
         ) from None
 
 
+def _without_padding(rows: Iterable[tuple[int, list[str]]], width: int) -> Iterator[tuple[int, list[str]]]:
+    empty: list[int] = []
+    for number, cells in rows:
+        if any(map(str.strip, cells)):
+            yield from ((earlier, [""] * width) for earlier in empty)
+            empty.clear()
+            yield number, cells
+        elif len(cells) > 1:
+            empty.append(number)
+
+
 def table_rows(path: FilePath, columns: Columns, encoding: str) -> Iterator[Row]:
     """The wanted cells of each row of a CSV or TSV file."""
+    if Path(path).is_fifo():
+        raise InputError(f"{path} is a pipe, and a table is read more than once. Save it to a file first.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     layout = _layout(path, columns, encoding)
     labels = [layout.header[position].strip() for position in layout.positions] if layout.header else None
-    repeats = 0
-    for number, cells in _split_rows(path, layout, encoding):
-        if len(cells) < 2 and not _filled(cells):
-            continue
+    repeats, short, last = 0, [], max(layout.positions)
+    for number, cells in _without_padding(_split_rows(path, layout, encoding), layout.width):
         if len(cells) > layout.width and _filled(cells[layout.width :]):
             raise InputError(
                 f"{path}, line {number}, has {len(cells)} cells where {layout.width} were expected. "
                 f'Wrap text that holds {layout.separator!r} in "...", or give every column a header.'
             )
-        values = [cells[position].strip() if position < len(cells) else "" for position in layout.positions]
+        if len(cells) <= last:
+            short.append(number)
+            cells += [""] * last
+        values = [cells[position].strip() for position in layout.positions]
         if values == labels:
             repeats += 1
         else:
             yield Row(number, values)
     if repeats:
         notify(f"{path}: skipped {counted(repeats, 'line')} repeating the header.")
+    if short:
+        notify(
+            f"{path}: too few cells in {counted(len(short), 'row')}, so a side is empty. "
+            f"Look for a lost separator or a stray line break, first at line {short[0]}."
+        )
