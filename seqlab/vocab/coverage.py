@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from fontTools import unicodedata as scripts
+from fontTools.unicodedata import script, script_name
 from numpy.typing import NDArray
 
 from ..errors import InputError
@@ -37,15 +37,18 @@ def _percent(rate: float) -> str:
     return ">99.9%" if 0.999 < rate < 1 else f"{rate:.1%}"
 
 
-def _highlighted(example: str, character: str) -> Html:
-    # A mark is highlighted with its letter, as markup between the two would pull them apart.
-    place = example.index(character)
-    start = place
-    while start and unicodedata.category(example[start]).startswith("M"):
+def _with_marks(text: str, start: int, end: int) -> tuple[int, int]:
+    """The stretch from `start` to `end`, widened so that it parts no letter from its marks."""
+    while start and unicodedata.category(text[start]).startswith("M"):
         start -= 1
-    end = place + 1
-    while end < len(example) and unicodedata.category(example[end]).startswith("M"):
+    while end < len(text) and unicodedata.category(text[end]).startswith("M"):
         end += 1
+    return start, end
+
+
+def _highlighted(example: str, character: str) -> Html:
+    place = example.index(character)
+    start, end = _with_marks(example, place, place + 1)
     before, hit, after = (
         escape(visible(part)) for part in (example[:start], example[start:end], example[end:])
     )
@@ -68,9 +71,9 @@ class Coverage:
 
     def _figures(self) -> dict[str, str]:
         return {
-            "lines": f"{self.lines:,}",
+            "line" if self.lines == 1 else "lines": f"{self.lines:,}",
             "unknown tokens": _percent(self.unknown_rate),
-            "lines come back whole": _percent(self.round_trip_rate),
+            "come back whole": _percent(self.round_trip_rate),
             "tokens a word": f"{self.tokens_per_word:.2f}",
         }
 
@@ -114,9 +117,7 @@ _CONTEXT = 14
 
 def _excerpt(line: str, character: str) -> str:
     place = line.index(character)
-    start, end = max(0, place - _CONTEXT), place + _CONTEXT + 1
-    while start < place and unicodedata.category(line[start]).startswith("M"):
-        start += 1
+    start, end = _with_marks(line, max(0, place - _CONTEXT), place + _CONTEXT + 1)
     return "…" * (start > 0) + line[start:end].strip(" ") + "…" * (end < len(line))
 
 
@@ -127,7 +128,7 @@ def _character_table(trip: RoundTrip, counts: Counter[str], examples: dict[str, 
             character,
             f"U+{ord(character):04X}",
             unicodedata.name(character, ""),
-            scripts.script_name(scripts.script(character)),
+            script_name(script(character)),
             *damage[character],
             count,
             _excerpt(examples[character][0], character),

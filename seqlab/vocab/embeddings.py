@@ -6,11 +6,13 @@
 __all__ = ['grow_embeddings']
 
 # %% ../../nbs/vocab/embeddings.ipynb #4eb4543a
+from typing import Any
+
 import torch
 from transformers import PreTrainedModel
 
 # %% ../../nbs/vocab/embeddings.ipynb #23dde3c8
-def _layers(model: PreTrainedModel) -> list[torch.nn.Module]:
+def _layers(model: PreTrainedModel) -> list[Any]:
     parts = [model, model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model]
     layers = [part.get_input_embeddings() for part in parts] + [model.get_output_embeddings()]
     return [layer for layer in layers if layer is not None]

@@ -53,7 +53,7 @@ def _as_plain_text(
     encoded = _call(tokenizer, [text], target, add_special_tokens=False, split_special_tokens=True)
     if not (tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, Unigram)):
         return encoded.input_ids[0]
-    ids = []
+    ids: list[int] = []
     for index, piece in zip(encoded.input_ids[0], encoded.tokens(0), strict=True):
         spell = any(token in piece for token in typed)
         ids += tokenizer.convert_tokens_to_ids(list(piece)) if spell else [index]

@@ -21,7 +21,12 @@ from .codes import code_format, language_codes, new_codes
 from .embeddings import grow_embeddings
 from .encoding import encode_texts
 from .json_models import extend_json_model
-from .sentencepiece_models import SentencePieceTokenizer, extend_sentencepiece, generic_m2m100
+from seqlab.vocab.sentencepiece_models import (
+    SentencePieceTokenizer,
+    extend_sentencepiece,
+    generic_m2m100,
+    ignores_users_tokens,
+)
 
 # %% ../../nbs/vocab/extension.ipynb #e45e45e5
 _UNSPELLABLE = frozenset(" \0▁")  # SentencePiece writes a space as ▁, and cannot store NUL
@@ -33,7 +38,8 @@ def _add_characters(
     if tokenizer.is_fast:
         return extend_json_model(tokenizer, batches, ignored=_UNSPELLABLE)
     if isinstance(tokenizer, SentencePieceTokenizer):
-        return extend_sentencepiece(tokenizer, batches, ignored=_UNSPELLABLE)
+        extended, spared = extend_sentencepiece(tokenizer, batches, ignored=_UNSPELLABLE)
+        return generic_m2m100(extended) if ignores_users_tokens(extended) else extended, spared
     if any(tokenizer.unk_token_id in row for lines in batches for row in encode_texts(tokenizer, lines)):
         raise InputError(
             f"This text has characters that the tokenizer lacks, and a {type(tokenizer).__name__} cannot be "
@@ -94,6 +100,8 @@ def extend_tokenizer(
     extended, spared = _add_characters(original, line_batches(texts))
     if codes:
         extended = _add_codes(extended, codes)
+    # t5-small is published with this on, which deletes the space before a comma when decoding.
+    extended.clean_up_tokenization_spaces = extended.init_kwargs["clean_up_tokenization_spaces"] = False
     last_code = max(language_codes(original).values(), default=0)  # M2M100 may not count its codes
     new_ids = range(max(len(original), last_code + 1), len(extended))
     if model is not None:
