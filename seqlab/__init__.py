@@ -12,10 +12,13 @@ from typing import Any as _Any
 _MODULES = {
     "InputError": "errors",
     "read_parallel": "corpora.parallel",
+    "read_summaries": "corpora.summaries",
+    "write_sample": "corpora.samples",
     "coverage": "vocab.coverage",
     "extend_tokenizer": "vocab.extension",
     "Translator": "evaluation.translator",
     "translation_scores": "evaluation.translation_scores",
+    "rouge": "evaluation.rouge",
     "schedule": "training.schedules",
     "train": "training.loop",
     "Run": "training.run",
