@@ -47,6 +47,6 @@ def plan_epoch(lengths: Ints, *, batch_tokens: int, seed: int, epoch: int) -> li
 
 # %% ../../nbs/batching/plans.ipynb #fe041644
 def default_batch_tokens(tokens: int, rows: int) -> int:
-    """A power of two from 512 to 4,096: about a hundredth of the corpus, and room for eight rows."""
-    wanted = max(tokens / 100, 8 * tokens / rows)
+    """A power of two from 512 to 4,096: about 200 updates an epoch, and room for eight rows."""
+    wanted = max(tokens / 200, 8 * tokens / rows)
     return int(np.clip(2 ** np.ceil(np.log2(wanted)), 512, 4096))

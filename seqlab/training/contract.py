@@ -85,6 +85,10 @@ class Task(ABC):
             roles[name] = np.where(side.real, np.where(bears_loss, "target", "prompt"), "padding")
         return roles
 
+    def guesses(self, batch: Batch) -> list[list[tuple[int, list[tuple[str, float]]]]] | None:
+        """For each row, the hidden positions with the model's likeliest pieces, if the job hides any."""
+        return None
+
     def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
         """Every validation row once, the same at each call."""
         return iter(())

@@ -173,7 +173,7 @@ def train(
     micro_batch_tokens: padded tokens in one forward pass. Lower it to save memory.
     precision: "auto", "fp32", "bf16" or "fp16".
     save_every: updates between checkpoints. One is also taken every ten minutes, and at the end.
-    eval_every: updates between validations; a quarter of the run by default, and at most 1,000.
+    eval_every: updates between validations; by default a quarter of the run, from 10 to 1,000.
     patience: stop after this many validations in a row that do not improve.
     progress: called with each update's row of the history.
     """

@@ -195,7 +195,7 @@ def resolve(task: Task, request: Request, stored: Mapping[str, Any] | None = Non
         # A CPU gains nothing from a large micro-batch, and a GPU needs one.
         micro_batch_tokens=choose("micro_batch_tokens", 2560 if device.kind == "cpu" else 8192),
         precision=choose("precision", automatic_precision(task.model.config, device)),
-        eval_every=choose("eval_every", min(1000, -(-steps // 4))),
+        eval_every=choose("eval_every", min(1000, max(10, -(-steps // 4)))),
     )
     # Group rates are relative to the peak, which must not move when a custom schedule runs for longer.
     return settings if isinstance(curve, Schedule) else replace(settings, lr=stored.get("lr", settings.lr))

@@ -69,6 +69,10 @@ class Tally:
         return figures
 
 # %% ../../nbs/training/updates.ipynb #9579d861
+def _recomputes(model: torch.nn.Module) -> bool:
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
 class Updater:
     """A task's model with its optimizer, on this process's device."""
 
@@ -95,7 +99,7 @@ class Updater:
         accelerator, share = self.accelerator, self._share(batch)
         seeds = np.random.SeedSequence([self.settings.seed, step, accelerator.process_index])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        redirect = accelerator.device.type == "cpu" and not self.task.model.is_gradient_checkpointing
+        redirect = accelerator.device.type == "cpu" and not _recomputes(self.task.model)
         dropout = FastDropout(seeds) if redirect else nullcontext()
         counts = {name: max(1, int(rows.sum())) for name, rows in self.task.counts(batch).items()}
         # Gradients are averaged over processes. One with no rows must still take part, at no weight.
@@ -159,13 +163,15 @@ def updater_for(task: Task, settings: Settings) -> Iterator[Updater]:
             )
             model.float()
         model.to(accelerator.device).zero_grad()
-        if settings.gradient_checkpointing and not model.is_gradient_checkpointing:
+        if settings.gradient_checkpointing and not _recomputes(model):
             if not model.supports_gradient_checkpointing:
                 raise InputError(
                     f"{type(model).__name__} has no gradient checkpointing. Leave that option out."
                 )
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-            stack.callback(model.gradient_checkpointing_disable)
+            # transformers renamed these methods within version 5.
+            kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+            getattr(model, f"{kind}_checkpointing_enable")({"use_reentrant": False})
+            stack.callback(getattr(model, f"{kind}_checkpointing_disable"))
             stack.callback(model.disable_input_require_grads)
         try:
             yield Updater(task, settings, accelerator)
