@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+SEQLAB_DATA ?= $(wildcard $(abspath ../shared/data))
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: setup demo test lint exports notebooks pytest export
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: settings.ini setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python scripts/install_torch.py $(TORCH)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/seqlab demo
+
+test: lint exports notebooks pytest
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+exports: setup
+	$(BIN)/python scripts/check_exports.py
+
+# nbdev_test passes when it finds no notebook, and shares state between notebooks under one worker.
+notebooks: setup
+	test -n "$$(find nbs -name '*.ipynb')"
+	SEQLAB_QUICK=1 SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
+
+pytest: setup
+	SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+# After editing a notebook.
+export: setup
+	$(BIN)/ruff format --quiet
+	$(BIN)/nbdev_clean
+	$(BIN)/nbdev_export
