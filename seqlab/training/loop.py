@@ -130,8 +130,6 @@ def run_training(
                 recorder.set_status("failed")
             raise
         processes().wait_for_everyone()
-    if run.status == "stopped":
-        notify(f"Stopped after update {run._step:,}. The same call resumes.")
     return run
 
 # %% ../../nbs/training/loop.ipynb #7da379c0
@@ -179,4 +177,7 @@ def train(
     """
     options = {name: value for name, value in locals().items() if name not in ("task", "folder", "progress")}
     request = Request(**options)
-    return run_training(task, folder, request, watchers=[default_display()], stop=Event(), progress=progress)
+    run = run_training(task, folder, request, watchers=[default_display()], stop=Event(), progress=progress)
+    if run.status == "stopped":
+        notify(f"Stopped after update {run._step:,}. The same call resumes.")
+    return run

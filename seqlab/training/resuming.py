@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from threading import RLock
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -25,6 +26,7 @@ from .settings import Request, Settings, resolve
 
 # %% ../../nbs/training/resuming.ipynb #e4085053
 _LEFT_BY_TOOLS = {".lock", f".{RECORD}.partial", ".ipynb_checkpoints", ".DS_Store", ".gitkeep"}
+_one_thread = RLock()  # torch's seed and Accelerate's state belong to the whole process
 
 
 @contextmanager
@@ -44,11 +46,16 @@ def claim(folder: Path) -> Iterator[None]:
     except Timeout:
         raise InputError(f"Another run is training in {folder}. Stop it, or choose another folder.") from None
     with held:
-        yield
+        if not _one_thread.acquire(blocking=False):
+            raise InputError("Another run is training in the background. Stop it, or wait for it to end.")
+        try:
+            yield
+        finally:
+            _one_thread.release()
 
 # %% ../../nbs/training/resuming.ipynb #ca9b6706
 _MAY_CHANGE = {"steps", "warmup", "micro_batch_tokens", "precision", "gradient_checkpointing"}
-_MAY_CHANGE |= {"save_every", "eval_every", "patience"}
+_MAY_CHANGE |= {"save_every", "eval_every", "patience", "schedule_steps"}
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

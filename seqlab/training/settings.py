@@ -103,6 +103,7 @@ class Settings:
             stored |= {
                 "schedule": curve.name,
                 "warmup_steps": curve.warmup,
+                "schedule_steps": curve.steps,
                 "schedule_options": curve.options,
             }
         # Of a user's function only the fact is stored. Resuming checks its rates against the history.
