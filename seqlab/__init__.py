@@ -24,6 +24,7 @@ _MODULES = {
     "Run": "training.run",
     "load_run": "training.run",
     "Translation": "tasks.translation",
+    "TrainingPanel": "widgets.training_panel",
 }
 __all__ = list(_MODULES)
 
