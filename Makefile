@@ -42,3 +42,20 @@ export: setup
 	$(BIN)/ruff format --quiet
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
+
+# The widgets on Colab's versions. Only Jupyter is installed anew: the rest is shared with $(VENV).
+CLASSIC := $(VENV)-classic
+PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.PHONY: test-classic screenshots
+
+$(CLASSIC)/.installed: | setup
+	$(BIN)/python -m venv --clear $(CLASSIC)
+	$(CLASSIC)/bin/pip install --quiet 'notebook==6.5.*' ipykernel==6.17.1 ipywidgets==7.7.1 ipython==7.34.0
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PURELIB))')" > "$$($(CLASSIC)/bin/python $(PURELIB))/shared.pth"
+	touch $@
+
+test-classic: $(CLASSIC)/.installed
+	CI=true SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(CLASSIC)/bin/python -m pytest --quiet tests/browser tests/test_widget*.py
+
+screenshots: setup
+	SEQLAB_DATA=$(SEQLAB_DATA) $(BIN)/python scripts/screenshots.py
