@@ -148,7 +148,7 @@ class _Lab(_Notebook):
         """Switch to the "light" or the "dark" theme."""
         name = f"JupyterLab {theme.title()}"
         self.page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', {theme})", name)
-        self.page.wait_for_selector(f"body[data-jp-theme-name='{name}']")
+        self.page.wait_for_selector(f"body[data-jp-theme-name='{name}']", state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def _prepare(self):
