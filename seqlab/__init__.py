@@ -24,6 +24,9 @@ _MODULES = {
     "Run": "training.run",
     "load_run": "training.run",
     "Translation": "tasks.translation",
+    "CoverageExplorer": "widgets.coverage_explorer",
+    "ScheduleExplorer": "widgets.schedule_explorer",
+    "BatchViewer": "widgets.batch_viewer",
     "TrainingPanel": "widgets.training_panel",
 }
 __all__ = list(_MODULES)
