@@ -141,18 +141,15 @@ class SettingsForm(ipw.VBox):
                 options[name] = self._own(name)
         if callable(options["schedule"]):
             options |= {"lr": None, "warmup": None}
-        request = Request(**options)
-        if not self._stored:
+        request, stored = _checked(options), self._stored
+        if not stored:
             self._draft = options
-        elif self._stored["schedule"] != _OWN:
-            return self._with_stored_schedule(self._stored, options)
-        return request
-
-    def _with_stored_schedule(self, stored: Mapping[str, Any], options: dict[str, Any]) -> Request:
-
-        steps = options["steps"] or stored["steps"]
-        curve = {"schedule": _stored_schedule(stored, steps), "steps": steps, "lr": None, "warmup": None}
-        return Request(**options | curve)
+            return replace(request, schedule=_stretched(request, self._given.get("steps")))
+        request = replace(request, steps=request.steps or stored["steps"])
+        if stored["schedule"] == _OWN:
+            return request
+        request = replace(request, schedule=_stored_schedule(stored), lr=None, warmup=None)
+        return replace(request, schedule=_stretched(request, stored["steps"]))
 
     def _own(self, name: str) -> Any:
         if not callable(self._given.get(name)):
