@@ -116,8 +116,8 @@ OptimizerFactory: TypeAlias = Callable[..., Optimizer]
 _SMALLEST_RMS = 1e-3  # so that a tensor of zeros can still move
 
 
-def _adamw(params: Any, lr: float) -> Optimizer:
-    return torch.optim.AdamW(params, lr=lr, weight_decay=0.0, fused=True)
+def _adamw(params: Any, lr: float, **options: Any) -> Optimizer:
+    return torch.optim.AdamW(params, lr=lr, **{"weight_decay": 0.0, "fused": True, **options})
 
 
 def _rms_adamw(groups: list[dict[str, Any]], lr: float) -> Optimizer:
@@ -125,10 +125,11 @@ def _rms_adamw(groups: list[dict[str, Any]], lr: float) -> Optimizer:
     return _adamw(singles, lr)
 
 
-def _adafactor(params: Any, lr: float) -> Optimizer:
+def _adafactor(params: Any, lr: float, **options: Any) -> Optimizer:
     from transformers.optimization import Adafactor  # slow to import, and seldom used
 
-    return Adafactor(params, lr=lr, clip_threshold=1.0, scale_parameter=False, relative_step=False)
+    plain = {"clip_threshold": 1.0, "scale_parameter": False, "relative_step": False}
+    return Adafactor(params, lr=lr, **plain | options)
 
 
 OPTIMIZERS: dict[str, OptimizerFactory] = {"adamw": _adamw, "adafactor": _adafactor, "rms-adamw": _rms_adamw}
