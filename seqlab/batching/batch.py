@@ -25,6 +25,7 @@ class Side:
 
     lengths: Ints
     arrays: dict[str, Ints]
+    multiple: int = 1  # the width is always a multiple of this
 
     @property
     def ids(self) -> Ints:
@@ -36,9 +37,15 @@ class Side:
         """True wherever there is no padding."""
         return np.arange(self.ids.shape[1]) < self.lengths[:, None]
 
+    @property
+    def widths(self) -> Ints:
+        """The least width that each row can be padded to."""
+        return -(-self.lengths // self.multiple) * self.multiple
+
     def take(self, rows: Ints) -> Self:
-        width = self.lengths[rows].max(initial=0)
-        return type(self)(self.lengths[rows], {name: ids[rows, :width] for name, ids in self.arrays.items()})
+        width = self.widths[rows].max(initial=0)
+        arrays = {name: ids[rows, :width] for name, ids in self.arrays.items()}
+        return type(self)(self.lengths[rows], arrays, self.multiple)
 
 
 def input_side(ids: Ints, lengths: Ints, **arrays: Ints) -> Side:
@@ -88,7 +95,7 @@ class Batch:
 # %% ../../nbs/batching/batch.ipynb #5bf5cc0f
 def micro_batches(batch: Batch, *, tokens: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
     """The share of `batch` for process `rank`, in parts of at most `tokens` padded tokens or of one row."""
-    lengths = np.stack([side.lengths for side in batch.sides.values()], axis=1)
+    lengths = np.stack([side.widths for side in batch.sides.values()], axis=1)
     waiting = np.argsort(-lengths.sum(axis=1), kind="stable")[rank::ranks]
     parts = []
     while len(waiting):

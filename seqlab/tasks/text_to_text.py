@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from ..batching.batch import NO_LOSS, Batch, Side, input_side
+from ..batching.batch import NO_LOSS, Batch, Side
 from ..batching.plans import default_batch_tokens, plan_epoch
 from ..batching.rows import Ints
 from ..errors import InputError, require_whole_number
-from ..evaluation.generation import generate, generation_settings, position_limit, rewrite
+from ..evaluation.generation import generate, generation_settings, position_limit, rewrite, source_side
 from ..notices import notify
 from .pairs import EncodedPairs, Pair, encode_pairs, read_pairs
 from ..text.preparation import prepare_text
@@ -33,6 +33,7 @@ class TextToText(Task):
 
     _prefix: str
     _moses: bool = False
+    _notes: Sequence[str] = ()  # for the report
 
     def _read(self, row: dict[str, Any]) -> Pair:
         raise NotImplementedError
@@ -65,7 +66,9 @@ class TextToText(Task):
         self, train: Dataset, valid: Dataset | None, limits: dict[str, int], added: list[str]
     ) -> None:
         """Tokenize the corpora and fill in the report."""
-        if len(self.tokenizer) > (rows := self.model.get_input_embeddings().num_embeddings):
+        rows = self.model.get_input_embeddings().num_embeddings
+        # bart-large-cnn has no row for its last token, the mask, which no text is given.
+        if len(self.tokenizer) - (self.tokenizer.mask_token_id == rows) > rows:
             raise InputError(
                 f"The tokenizer has {len(self.tokenizer)} tokens and the model only {rows} embeddings. "
                 "Pass model= to extend_tokenizer, so that both grow."
@@ -89,6 +92,7 @@ class TextToText(Task):
         self._train = encode(train, "training")
         self._valid = None if valid is None else encode(valid, "validation")
         self.report = self._train.report
+        self.report.notes += self._notes
         self.report.tokens_added, self.report.valid = added, self._valid and self._valid.report
         self.default_batch_tokens = default_batch_tokens(int(self._train.lengths.sum()), self.report.kept)
         # Without this, plain transformers would stop writing after 20 tokens.
@@ -123,7 +127,8 @@ class TextToText(Task):
             self._valid.report.notes.append(note)
 
     def _batch(self, pairs: EncodedPairs, rows: Ints) -> Batch:
-        source = input_side(*pairs.sides["source"].padded(rows, self.tokenizer.pad_token_id))
+        padded = pairs.sides["source"].padded(rows, self.tokenizer.pad_token_id)
+        source = source_side(self.model.config, *padded)
         labels, lengths = pairs.sides["target"].padded(rows, NO_LOSS)
         shifted = decoder_inputs(self.model, labels).astype(np.int64)
         target = Side(lengths, {"labels": labels, "decoder_input_ids": shifted})
