@@ -17,13 +17,17 @@ _MODULES = {
     "coverage": "vocab.coverage",
     "extend_tokenizer": "vocab.extension",
     "Translator": "evaluation.translator",
+    "Summarizer": "evaluation.summarizer",
     "translation_scores": "evaluation.translation_scores",
     "rouge": "evaluation.rouge",
     "schedule": "training.schedules",
     "train": "training.loop",
     "Run": "training.run",
     "load_run": "training.run",
+    "find_lr": "training.rate_sweep",
+    "compare": "training.comparison",
     "Translation": "tasks.translation",
+    "Summarization": "tasks.summarization",
     "CoverageExplorer": "widgets.coverage_explorer",
     "ScheduleExplorer": "widgets.schedule_explorer",
     "BatchViewer": "widgets.batch_viewer",
@@ -32,11 +36,15 @@ _MODULES = {
 __all__ = list(_MODULES)
 
 
+def _import_name(package: str, modules: dict[str, str], name: str) -> _Any:
+    if name not in modules:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return getattr(_import_module(f"{package}.{modules[name]}"), name)
+
+
 def __getattr__(name: str) -> _Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'seqlab' has no attribute {name!r}")
-    return getattr(_import_module(f"seqlab.{_MODULES[name]}"), name)
+    return _import_module("seqlab.compat") if name == "compat" else _import_name(__name__, _MODULES, name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "compat", "__version__"]
