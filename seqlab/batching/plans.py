@@ -25,6 +25,7 @@ def budget_edges(tokens: Ints, budget: int) -> list[int]:
 # %% ../../nbs/batching/plans.ipynb #ce1632b7
 _UPDATES_IN_POOL = 400
 _UPDATES_IN_STRIPE = 6
+_ALIKE = 0.2  # lengths whose deviation is below this share of their mean
 
 
 def _sort_in_parts(order: Ints, key: Ints, tokens: Ints, part_tokens: int) -> Ints:
@@ -37,11 +38,13 @@ def plan_epoch(lengths: Ints, *, batch_tokens: int, seed: int, epoch: int) -> li
     random = np.random.default_rng([seed, epoch])
     tokens = lengths.sum(axis=1)
     longer, *others = lengths.T[np.argsort(-lengths.sum(axis=0), kind="stable")]
-    order = _sort_in_parts(random.permutation(len(tokens)), longer, tokens, batch_tokens * _UPDATES_IN_POOL)
-    # A corpus of a few updates would be one stripe, and lose the first sort altogether.
-    stripe = min(_UPDATES_IN_STRIPE, int((tokens.sum() / batch_tokens) ** 0.5 / 2))
-    if others and stripe > 1:
-        order = _sort_in_parts(order, others[0], tokens, batch_tokens * stripe)
+    order = random.permutation(len(tokens))
+    if longer.std() > _ALIKE * longer.mean() or tokens.std() > _ALIKE * tokens.mean():
+        order = _sort_in_parts(order, longer, tokens, batch_tokens * _UPDATES_IN_POOL)
+        # A corpus of a few updates would be one stripe, and lose the first sort altogether.
+        stripe = min(_UPDATES_IN_STRIPE, int((tokens.sum() / batch_tokens) ** 0.5 / 2))
+        if others and stripe > 1:
+            order = _sort_in_parts(order, others[0], tokens, batch_tokens * stripe)
     updates = [order[start:end] for start, end in pairwise(budget_edges(tokens[order], batch_tokens))]
     return [updates[index] for index in random.permutation(len(updates))]
 

@@ -7,6 +7,8 @@ __all__ = ['Objective', 'low_memory_loss_is_exact']
 
 # %% ../../nbs/training/objective.ipynb #454ad426
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,19 @@ from .contract import Inputs, Task
 from .token_loss import Loss, loss_from_hidden, loss_from_logits
 
 # %% ../../nbs/training/objective.ipynb #93b7dc92
+@contextmanager
+def _sparse_lookups(lookups: list[nn.Embedding]) -> Iterator[None]:
+    # The output layer gives a tied table a dense gradient. Lookups can add their few rows to that one,
+    # instead of each filling a whole table with zeros.
+    for lookup in lookups:
+        lookup.sparse = True
+    try:
+        yield
+    finally:
+        for lookup in lookups:
+            lookup.sparse = False
+
+
 class Objective(nn.Module):
     """Maps the model's arguments to the task's named losses. Labels are smoothed only in training."""
 
@@ -26,6 +41,9 @@ class Objective(nn.Module):
         super().__init__()
         self.task, self.model = task, task.model
         self.smoothing, self.low_memory = smoothing, low_memory
+        table = getattr(self.model.get_output_embeddings(), "weight", None)
+        lookups = (each for each in self.model.modules() if isinstance(each, nn.Embedding))
+        self._tied_lookups = [each for each in lookups if each.weight is table and not each.sparse]
 
     def forward(self, inputs: Inputs) -> dict[str, Loss]:
         return self.task.losses(inputs, self._low_memory_loss if self.low_memory else self._own_loss)
@@ -41,7 +59,7 @@ class Objective(nn.Module):
             entering.append(arguments[0])
             return (arguments[0][:, :0],)
 
-        with layer.register_forward_pre_hook(divert):
+        with layer.register_forward_pre_hook(divert), _sparse_lookups(self._tied_lookups):
             outputs = self._run({name: value for name, value in inputs.items() if name != "labels"})
         (hidden,) = entering
         bias = self.model.final_logits_bias[0] if hasattr(self.model, "final_logits_bias") else layer.bias
