@@ -278,7 +278,7 @@ class TrainingPanel(View):
             if (started := monotonic()) >= self._next_plot:
                 self._form.show(worker.run.settings)
                 self._plot.show(worker.run.plot())
-                self._next_plot = monotonic() + max(1.0, 30 * (monotonic() - started))
+                self._next_plot = monotonic() + min(5.0, max(1.0, 30 * (monotonic() - started)))
 
     def _end(self, worker: Worker) -> None:
         if TrainingPanel._training is worker:

@@ -102,6 +102,11 @@ class _Notebook:
         self.page.evaluate(self._RUN_ALL)
         self.wait()
 
+    @property
+    def busy(self):
+        """Whether a cell is running."""
+        return not self.page.evaluate(self._IDLE)
+
     def wait(self):
         """Wait for the cells that are running, and raise the error of any that failed."""
         self.page.wait_for_function(self._IDLE, timeout=1000 * _PATIENCE)

@@ -1,0 +1,173 @@
+"""The widgets as a user meets them. One file, so that one server and one kernel serve all the tests."""
+
+import os
+from pathlib import Path
+
+import pytest
+from jupyter_browser import CHROMIUM, open_notebook
+from playwright.sync_api import expect
+
+pytestmark = pytest.mark.browser
+expect.set_options(timeout=30_000)
+
+HOSTILE = "<img src=x onerror=alert(1)> $x^$"
+SETUP = f"""
+import sys, time
+sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from tiny_models import PAIRS, save_tiny_model
+import seqlab as sl
+
+model = save_tiny_model("t5", "model")
+languages = dict(src_lang="en", tgt_lang="de", generation=dict(max_new_tokens=4))
+task = sl.Translation(model, PAIRS, valid=[({HOSTILE!r}, "Danke.")], **languages)
+small, panel = dict(batch_tokens=100, eval_every=1000, precision="fp32"), None
+
+def dawdle(row):
+    time.sleep(pause)
+"""
+
+
+@pytest.fixture(scope="module")
+def open_page(tmp_path_factory):
+    if CHROMIUM is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    with open_notebook(tmp_path_factory.mktemp("notebook")) as notebook:
+        notebook.run(SETUP)
+        yield notebook
+
+
+@pytest.fixture
+def notebook(open_page):
+    yield open_page
+    if open_page.busy:  # a failed test must not leave training running
+        open_page.interrupt()
+    open_page.run("panel and (panel.stop(), panel.run and panel.wait()); panel = None")
+    open_page.clear()
+
+
+def button(output, label):
+    return output.get_by_role("button").filter(has_text=label)
+
+
+def figure(output, label):
+    """The large figure above `label`."""
+    return output.get_by_text(label, exact=True).locator("xpath=../preceding-sibling::div")
+
+
+def picture(output):
+    return output.locator("img:visible").first
+
+
+def expect_a_new_picture(output, before):
+    expect(picture(output)).not_to_have_attribute("src", before)
+    expect(picture(output)).to_have_js_property("complete", True)
+    assert picture(output).evaluate("image => image.naturalWidth") > 100
+
+
+def test_extend_changes_the_rates(notebook):
+    output = notebook.run("sl.CoverageExplorer(model, ['Ẹ káàárọ̀, ọ̀rẹ́ mi.', 'Good morning.'])")
+    expect(figure(output, "come back whole")).to_have_text("50.0%")
+    button(output, "Extend").click()
+    expect(figure(output, "come back whole")).to_have_text("50.0% → 100.0%")
+
+
+def test_a_slider_changes_the_curve(notebook):
+    output = notebook.run("explorer = sl.ScheduleExplorer(); explorer")
+    expect(output).to_contain_text("warmup=100")
+    before = picture(output).get_attribute("src")
+    slider = output.locator(".widget-slider", has_text="Warm-up")
+    slider.locator(".noUi-handle, .ui-slider-handle").drag_to(slider.locator(".slider-container"))
+    expect(output).not_to_contain_text("warmup=100")
+    expect_a_new_picture(output, before)
+    expect(notebook.run("explorer.value.warmup > 300")).to_contain_text("True")
+
+
+def test_the_next_batch_appears(notebook):
+    output = notebook.run("sl.BatchViewer(task, batch_tokens=100)")
+    expect(output).to_contain_text("update 1 of")
+    rows = output.locator(".widget-html", has_text="Key:").first
+    before = rows.text_content()
+    button(output, "Next update").click()
+    expect(output).to_contain_text("update 2 of")
+    expect(rows).not_to_have_text(before)
+
+
+def test_start_stop_and_resume_complete_a_run(notebook):
+    output = notebook.run(
+        "pause = 0.5; panel = sl.TrainingPanel(task, 'panel', steps=60, progress=dawdle, **small); panel"
+    )
+    button(output, "Start").dblclick()
+    expect(figure(output, "status")).to_have_text("training")
+    expect_a_new_picture(output, picture(output).get_attribute("src"))
+    expect(notebook.run("panel.run.status")).to_contain_text("running")
+    output.get_by_placeholder("A text for the model").fill("Thank you.")
+    button(output, "Try").click()
+    expect(output).to_contain_text("Output after update")
+
+    button(output, "Stop").click()
+    expect(figure(output, "status")).to_have_text("stopped")
+    notebook.run("pause = 0")
+    button(output, "Resume").click()
+    expect(figure(output, "status")).to_have_text("finished")
+    expect(output).to_contain_text("Resuming from update")
+    expect(output.get_by_role("alert")).to_have_count(0)
+    expect(notebook.run("list(panel.run.history['step']) == list(range(1, 61))")).to_contain_text("True")
+
+
+@pytest.mark.parametrize("launch", ["button", "cell"])
+def test_a_panel_in_the_foreground_can_be_stopped(notebook, launch):
+    output = notebook.run(
+        f"pause = 0.1; panel = sl.TrainingPanel(task, {launch!r}, foreground=True, steps=9999, "
+        "progress=dawdle, **small); panel"
+    )
+    button(output, "Start").click() if launch == "button" else notebook.start("panel.start()")
+    expect(figure(output, "training loss")).to_be_visible()
+    # JupyterLab sends clicks to a thread that no interrupt reaches, so there the panel offers Stop.
+    if launch == "button" and button(output, "Stop").is_enabled():
+        button(output, "Stop").click()
+    else:
+        expect(output).to_contain_text("interrupt the kernel")
+        notebook.interrupt()
+    expect(figure(output, "status")).to_have_text("stopped")
+    expect(button(output, "Resume")).to_be_enabled()
+    notebook.wait()
+
+
+def test_an_interrupt_stops_a_panel_that_a_cell_waits_for(notebook):
+    output = notebook.run(
+        "pause = 0.1; panel = sl.TrainingPanel(task, 'waited', steps=9999, progress=dawdle, **small); panel"
+    )
+    waiting = notebook.start("panel.start(); panel.wait().status")
+    expect(figure(output, "training loss")).to_be_visible()
+    notebook.interrupt()
+    expect(waiting).to_contain_text("'stopped'")
+
+
+def test_plain_train_draws_live_and_an_interrupt_stops_it_cleanly(notebook):
+    output = notebook.start(
+        "pause = 0.1; run = sl.train(task, 'plain', steps=9999, progress=dawdle, **small | dict(eval_every=20))"
+    )
+    expect(figure(output, "status")).to_have_text("training")
+    expect_a_new_picture(output, picture(output).get_attribute("src"))
+    notebook.interrupt()
+    notebook.wait()
+    expect(figure(output, "status")).to_have_text("stopped")
+    saved = "(run.folder / 'checkpoints').glob('step-*')"
+    expect(notebook.run(f"[int(each.name[5:]) for each in {saved}] == [len(run.history)]")).to_contain_text(
+        "True"
+    )
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"sl.CoverageExplorer(model, {{{HOSTILE!r}: [{HOSTILE!r}], 'other': ['Good morning.']}})",
+        f"sl.BatchViewer(sl.Translation(model, [*PAIRS, ({HOSTILE!r}, '')], **languages))",
+        "panel = sl.TrainingPanel(task, 'hostile', steps=1, **small); panel.start(); panel.wait(); panel",
+    ],
+    ids=["coverage", "batches", "training"],
+)
+def test_users_text_stays_text(notebook, code):
+    output = notebook.run(code)
+    expect(output.locator(".jupyter-widgets").first).to_contain_text(HOSTILE)
+    expect(output.locator("img[src='x'], .MathJax, mjx-container")).to_have_count(0)
