@@ -25,6 +25,7 @@ LANGUAGES = {
     "bart": ("en", "de"),
 }
 FAMILIES = tuple(LANGUAGES)
+SUMMARY_FAMILIES = ("t5", "bart", "pegasus", "longt5", "led")
 
 PAIRS = [
     ("Good morning, my friend.", "Guten Morgen, mein Freund."),
@@ -127,7 +128,7 @@ def _bart():
 
 def _tokenizer(family, scratch):
     match family:
-        case "t5" | "mt5":
+        case "t5" | "mt5" | "longt5":
             sentinels = [f"<extra_id_{index}>" for index in reversed(range(100))]
             return _unigram(hf.T5Tokenizer, ["<pad>", "</s>", "<unk>"], sentinels)
         case "mbart":
@@ -140,9 +141,12 @@ def _tokenizer(family, scratch):
             return _m2m100(scratch)
         case "marian":
             return _marian(scratch)
-        case "bart":
+        case "bart" | "led":
             return _bart()
-    raise ValueError(f"{family!r} is not one of {FAMILIES}")
+        case "pegasus":
+            reserved = ["<mask_1>", "<mask_2>", *(f"<unk_{index}>" for index in range(2, 103))]
+            return _unigram(hf.PegasusTokenizer, ["<pad>", "</s>", *reserved, "<unk>", "<n>"], [])
+    raise ValueError(f"{family!r} is not one of {FAMILIES + SUMMARY_FAMILIES}")
 
 
 def _config(family, tokenizer):
@@ -153,15 +157,26 @@ def _config(family, tokenizer):
         "pad_token_id": tokenizer.pad_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }
-    if family in ("t5", "mt5"):
+    if family in ("t5", "mt5", "longt5"):
         shared |= {"d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
-        return (hf.T5Config if family == "t5" else hf.MT5Config)(**shared, decoder_start_token_id=0)
+        if family == "longt5":
+            shared |= {
+                "local_radius": 3,
+                "global_block_size": 4,
+                "encoder_attention_type": "transient-global",
+            }
+        return hf.AutoConfig.for_model(family, **shared, decoder_start_token_id=0)
     shared |= {"dropout": 0.0, "attention_dropout": 0.0, "activation_dropout": 0.0}
     shared |= {"max_position_embeddings": 512, "scale_embedding": family != "bart"}
     for side in ("encoder", "decoder"):
         sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 64, "layerdrop": 0.0}
         shared |= {f"{side}_{name}": size for name, size in sizes.items()}
+    if family == "led":
+        del shared["max_position_embeddings"], shared["scale_embedding"]
+        positions = {"max_encoder_position_embeddings": 1024, "max_decoder_position_embeddings": 64}
+        return hf.LEDConfig(**shared, **positions, attention_window=[8, 16])
     config_class, start = {
+        "pegasus": (hf.PegasusConfig, tokenizer.pad_token_id),
         "nllb": (hf.M2M100Config, tokenizer.eos_token_id),
         "m2m100": (hf.M2M100Config, tokenizer.eos_token_id),
         "mbart": (hf.MBartConfig, None),

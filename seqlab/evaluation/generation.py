@@ -114,7 +114,8 @@ def generate(
     # An end that is forced at the limit is no sign that the model had finished.
     free = settings.max_length - 1 - (settings.forced_eos_token_id is not None)
     order = sorted(range(len(sources)), key=lambda row: -len(sources[row]))
-    written, was_training = {}, model.training
+    written: dict[int, Written] = {}
+    was_training = model.training
     model.eval()
     try:
         with tqdm(total=len(order), unit="text", delay=5, leave=False, disable=not show_progress) as bar:
