@@ -12,6 +12,8 @@ from collections.abc import Sequence
 
 import seqlab as sl
 from .demo import add_demo
+from .scoring import add_score
+from .summaries import add_summarization, add_summarize
 from .texts import add_coverage, add_translate
 from .training import STOPPED, add_translation
 from ..errors import InputError
@@ -27,7 +29,10 @@ def _parser() -> ArgumentParser:
     train = commands.add_parser("train", help="Train a model for one of the jobs.")
     jobs = train.add_subparsers(required=True, metavar="JOB")
     add_translation(jobs)
+    add_summarization(jobs)
     add_translate(commands)
+    add_summarize(commands)
+    add_score(commands)
     return parser
 
 
