@@ -13,6 +13,7 @@ _MODULES = {
     "InputError": "errors",
     "read_parallel": "corpora.parallel",
     "read_summaries": "corpora.summaries",
+    "read_documents": "corpora.documents",
     "write_sample": "corpora.samples",
     "coverage": "vocab.coverage",
     "extend_tokenizer": "vocab.extension",
@@ -32,6 +33,7 @@ _MODULES = {
     "ScheduleExplorer": "widgets.schedule_explorer",
     "BatchViewer": "widgets.batch_viewer",
     "TrainingPanel": "widgets.training_panel",
+    "MaskedLM": "tasks.masked_lm",
 }
 __all__ = list(_MODULES)
 
