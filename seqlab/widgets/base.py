@@ -6,6 +6,7 @@
 __all__ = ['HtmlArea', 'PlotArea', 'control', 'button', 'row', 'show_if', 'heading', 'callout', 'View']
 
 # %% ../../nbs/widgets/base.ipynb #54b5fb60
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from html import escape
@@ -18,6 +19,9 @@ from ..markup import Html, as_html, visible
 from ..plots import Plot
 
 # %% ../../nbs/widgets/base.ipynb #19b9eaa3
+_NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'  # or a page would typeset users' dollar signs
+
+
 class HtmlArea(ipw.HTML):
     """A place for markup, which takes no room while it is empty."""
 
@@ -28,7 +32,7 @@ class HtmlArea(ipw.HTML):
     def show(self, content: object) -> None:
         """Replace what is shown. Anything but `Html` is shown as text."""
         style = "line-height:1.5;overflow-x:auto"
-        self.value = f'<div style="{style}">{as_html(content)}</div>' if content else ""
+        self.value = f'<div {_NO_MATH} style="{style}">{as_html(content)}</div>' if content else ""
         self.layout.display = None if content else "none"
 
 
@@ -44,6 +48,11 @@ class PlotArea(ipw.Image):
         if plot is not None:
             self.value = plot.png()
         self.layout.display = "none" if plot is None else None
+
+    def html(self, description: str) -> str:
+        """The picture on show, if any, as an image tag for a static view."""
+        source = f"data:image/png;base64,{b64encode(self.value).decode()}"
+        return f'<img alt="{description}" style="max-width:100%" src="{source}">' if self.value else ""
 
 # %% ../../nbs/widgets/base.ipynb #e6384d94
 def control(kind: Callable[..., Any], label: str, *, width: str = "auto", **options: Any) -> Any:
@@ -102,7 +111,7 @@ class View(ipw.VBox):
         live = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         return {
             "application/vnd.jupyter.widget-view+json": live,
-            "text/html": self._static(),
+            "text/html": f"<div {_NO_MATH}>{self._static()}</div>",
             "text/plain": repr(self),
         }
 

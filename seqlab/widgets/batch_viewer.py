@@ -61,8 +61,8 @@ class BatchViewer(View):
         self._row_pager, self._list_pager = Pager("Row", "rows"), Pager("From", "entries")
         self._list = control(ipw.Dropdown, "List", options=list(self._lists))
         self._figures, self._rows, self._listed = HtmlArea(), HtmlArea(), HtmlArea()
-        self._summary, lengths = HtmlArea(report_summary(self._task.report)), PlotArea()
-        lengths.show(lengths_plot(self._task.report))
+        self._summary, self._lengths = HtmlArea(report_summary(self._task.report)), PlotArea()
+        self._lengths.show(lengths_plot(self._task.report))
         lists = row(self._list, self._list_pager.box)
         self.children = [
             row(self._epoch, self._update, self._previous, following, self._budget, self._seed),
@@ -71,12 +71,12 @@ class BatchViewer(View):
             row(self._row_pager.box, *[guess] * (type(self._task).guesses is not Task.guesses)),
             self._rows,
             HtmlArea(heading("The whole corpus")),
-            lengths,
+            self._lengths,
             self._summary,
             lists,
             self._listed,
         ]
-        self._row_pager.box.layout.margin = "0 14px 0 0"
+        self._row_pager.box.layout.margin, following.layout.margin = "0 14px 0 0", "2px 24px 2px 2px"
         show_if(self._lists, lists)
         self._on(self._show_update, self._epoch, self._update, self._budget, self._seed)
         self._on(lambda: self._move(-1), self._previous)
@@ -148,6 +148,5 @@ class BatchViewer(View):
         self._listed.show(row_table([rows[place] for place in self._list_pager.shown]))
 
     def _static(self) -> str:
-        plot = lengths_plot(self._task.report)
-        corpus = heading("The whole corpus") + (plot.html("Histograms of length") if plot else "")
+        corpus = heading("The whole corpus") + self._lengths.html("Histograms of length")
         return self._figures.value + self._rows.value + corpus + self._summary.value + self._listed.value

@@ -71,7 +71,7 @@ def _chips(side: Side, row: int, roles: Sequence[str], stretch: range, spelling:
                 notes.append(spelling.of(label))
             style = _ROLES.get(role, _OTHER_ROLE) + _LOSS * (label != NO_LOSS)
             tooltip = f"{role}, id {index}, position {place}"
-            yield Chip(spelling.of(index), style, ": ".join(notes), tooltip, index in spelling.special)
+            yield Chip(spelling.of(index), style, notes, tooltip, index in spelling.special)
 
 
 def _parts(side: Side, row: int) -> Iterator[tuple[str, range]]:

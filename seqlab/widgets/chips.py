@@ -19,7 +19,7 @@ class Chip(NamedTuple):
 
     text: str
     style: str
-    note: str = ""
+    notes: Sequence[str] = ()  # lines beneath the box
     tooltip: str = ""
     special: bool = False  # `</s>` is spelled in Latin letters, but belongs to no script
 
@@ -34,7 +34,7 @@ def _piece(text: str) -> str:
     body = text.removeprefix("##") if len(text) > 2 else text
     body = body.lstrip("▁")
     sign = text[: len(text) - len(body)]
-    return (f'<span style="opacity:.5">{sign}</span>' if sign else "") + escape(visible(body))
+    return (f'<span style="opacity:.55;font-size:.7em">{sign}</span>' if sign else "") + escape(visible(body))
 
 # %% ../../nbs/widgets/chips.ipynb #6bc4fe09
 _DIRECTIONS = {"L": "ltr", "R": "rtl", "AL": "rtl"}
@@ -51,10 +51,13 @@ def _chip(chip: Chip, way: str) -> str:
     tooltip = f' title="{escape(visible(chip.tooltip))}"' if chip.tooltip else ""
     style = f"{_BOX}margin:2px 1px;padding:0 3px;border-radius:3px;white-space:pre-wrap;{chip.style}"
     box = f'<span dir="{way}"{tooltip} style="{style}">{_piece(chip.text)}</span>'
-    if not chip.note:
+    if not chip.notes:
         return box
-    note = '<span dir="ltr" style="display:block;font-size:.75em;line-height:1.3;margin:0 3px 3px">'
-    return f'<span style="{_BOX}text-align:center">{box}{note}{escape(visible(chip.note))}</span></span>'
+    notes = "<br>".join(
+        f'<span dir="{direction(note) or "ltr"}">{_piece(note)}</span>' for note in chip.notes
+    )
+    small = "display:block;font-size:.75em;line-height:1.3;margin:0 3px 3px"
+    return f'<span style="{_BOX}text-align:center">{box}<span style="{small}">{notes}</span></span>'
 
 
 def chip_line(chips: Sequence[Chip]) -> Html:
@@ -71,7 +74,7 @@ def chip_line(chips: Sequence[Chip]) -> Html:
     for chip, way in zip(chips, ways, strict=True):
         mark = _MARKS[way] if mixed and way else ""
         parts.append(mark + _chip(chip, "ltr" if chip.special else way or main) + mark)
-    style = "font-size:1.15em;line-height:1.7;text-align:start;overflow-wrap:anywhere"
+    style = "font-size:1.15em;line-height:1.7;text-align:start;width:fit-content;overflow-wrap:anywhere"
     return Html(f'<div dir="{main}" style="{style}">{"".join(parts)}</div>')
 
 

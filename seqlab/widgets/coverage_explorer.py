@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..markup import Html, visible
+from ..markup import Html, as_html, visible
 from ..notices import counted
 from ..pretrained import TokenizerSource, load_tokenizer
 from ..vocab.coverage import Coverage
@@ -110,6 +110,8 @@ class CoverageExplorer(View):
             self._summary,
             self._details,
         ]
+        self._source.layout.margin = self._folder.layout.margin = "2px 4px 2px 2px"
+        load.layout.margin = "2px 24px 2px 2px"
         show_if(False, self._bar)
         show_if(len(self._sides) > 1, self._side)
         self._on(self._show_reports, self._chosen, self._other, self._side)
@@ -120,6 +122,7 @@ class CoverageExplorer(View):
         self._on(self._extend, extend)
         self._on(self._load, load)
         self._on(self._save, save)
+        self._on(lambda: None, self._source, self._folder)  # an error goes once its box is edited
 
     def _add(self, candidate: Candidate, name: str = "") -> str:
         tokenizer = candidate.tokenizer
@@ -176,7 +179,7 @@ class CoverageExplorer(View):
         before = self._picked.value
         with self._quietly():
             self._picked.options = [
-                (f"{each.code_point} {each.name.lower()}: {visible(character)}", character)
+                (f"{each.code_point} {each.name.lower()}" + f": {character}" * character.isalpha(), character)
                 for character, each in self._page.items()
             ]
             self._picked.value = before if before in self._page else next(iter(self._page), None)
@@ -242,8 +245,8 @@ class CoverageExplorer(View):
         self._message.show(callout(f"Saved {self._chosen.value} in {folder!r}."))
 
     def _static(self) -> str:
-        side = heading(f"Side: {self._side.value}") * (len(self._sides) > 1)
-        plot = length_plot(self._reports()).html("A histogram of tokens a word")
+        side = f"<div>Side: {as_html(self._side.value)}</div>" * (len(self._sides) > 1)
+        plot = self._plot.html("A histogram of tokens a word")
         return (
             side + self._rates.value + plot + self._summary.value + self._table.value + self._sentences.value
         )

@@ -20,6 +20,7 @@ from ..plots import COLOURS, Plot, label, new_plot
 from ..text.preparation import prepare_text
 from ..vocab.coverage import Coverage
 from ..vocab.damage import MarkedToken, marked_tokens
+from .base import heading
 from .chips import Chip, chip_line, legend, tint
 
 # %% ../../nbs/widgets/coverage_views.ipynb #6d3c6ca0
@@ -32,11 +33,10 @@ def rates(reports: Mapping[str, Coverage]) -> Html:
     lines, *names = each[0]
     figures = {lines: each[0][lines]} | {name: " → ".join(one[name] for one in each) for name in names}
     caveats = "".join(
-        f"<div>{as_html(name)}: {as_html(report._caveat)}</div>"
+        f"<div>{as_html(report._caveat.replace('This tokenizer', name))}</div>"
         for name, report in reports.items()
-        if report._caveat
     )
-    return Html(f"<div>{' → '.join(map(as_html, reports))}</div>{headline(figures)}{caveats}")
+    return Html(heading(" → ".join(reports)) + headline(figures) + caveats)
 
 
 def length_plot(reports: Mapping[str, Coverage]) -> Plot:
@@ -54,7 +54,7 @@ def length_plot(reports: Mapping[str, Coverage]) -> Plot:
         axes.fill_between(edges, lines, step="pre", color=outline.get_color(), alpha=0.2, linewidth=0)
     axes.set(xlim=(0, edges[-1]), ylim=(0, None))
     axes.locator_params(axis="y", integer=True)
-    label(axes, title="Tokens a word", x="a line's tokens over its words", y="lines", legend=len(reports) > 1)
+    label(axes, title="Tokens a word", x="mean over the words of a line", y="lines", legend=len(reports) > 1)
     return plot
 
 # %% ../../nbs/widgets/coverage_views.ipynb #9656331b
@@ -127,9 +127,9 @@ def _chip(token: MarkedToken, place: int, picked: str | None) -> Chip:
         "",
     )
     style = _LOOKS[token.problem] if token.problem else _INTACT[place % 2]
-    note = {"lost": "lost", "altered": f"→ {token.piece.strip('▁') or 'nothing'}", None: ""}[token.problem]
+    notes = {"lost": ["lost"], "altered": [f"→ {token.piece.strip('▁') or 'nothing'}"], None: []}
     holds_picked = picked is not None and picked in token.text
-    return Chip(sign + token.text or "…", style + _PICKED * holds_picked, note, token.piece)
+    return Chip(sign + token.text or "…", style + _PICKED * holds_picked, notes[token.problem], token.piece)
 
 
 def _around(line: str, picked: str) -> str:
@@ -147,11 +147,13 @@ def sentence_view(
     """`line` as each tokenizer cuts it, with the damage marked and the `picked` character ringed."""
     line = prepare_text(line)
     part = _around(line, picked) if picked else line
-    views = []
+    before, _, after = line.partition(part) if picked else ("", "", "")
+    shown = as_html("… " * bool(before) + part + " …" * bool(after))
+    views = [f'<div style="font-size:1.15em;line-height:1.8">{shown}</div>'] if picked else []
     for name, tokenizer in tokenizers.items():
         tokens = marked_tokens(tokenizer, part)
         size = counted(sum(len(token.piece.split()) for token in tokens), "token")
-        caption = f"{as_html(name)}: {size}{' in this part of the line' * (part != line)}"
+        caption = f"{as_html(name)}: {size}"
         chips = chip_line([_chip(token, place, picked) for place, token in enumerate(tokens)])
         views.append(f'<div style="font-size:.9em;opacity:.8">{caption}</div>{chips}')
     return Html(f'<div style="padding:6px 0;border-bottom:1px solid #8884">{"".join(views)}</div>')

@@ -24,7 +24,7 @@ def lengths_plot(report: Report) -> Plot | None:
     for axes, (name, lengths) in zip(panels, sides.items(), strict=True):
         limit = report.limits.get(name)
         top = int(max(np.percentile(lengths, 99.5), 1.1 * (limit or 0))) + 1
-        width = -(-top // 60)
+        width = -(-top // 100)
         edges = np.arange((limit or 0) % width - width, top + width, width) + 0.5  # one edge is the limit
         axes.stairs(
             np.histogram(np.minimum(lengths, top), edges)[0], edges, fill=True, color=COLOURS[0], alpha=0.75

@@ -19,7 +19,7 @@ from .base import HtmlArea, PlotArea, View, button, control, row, show_if
 from .schedule_views import code_table, group_table, schedule_plot
 
 # %% ../../nbs/widgets/schedule_explorer.ipynb #f2ffd06f
-_SLIDER = "340px"
+_SLIDER = "370px"
 _RATE = {"min": -7, "max": 0, "step": 0.05, "readout_format": ".1e"}
 _SLIDERS: dict[str, tuple[Any, str, dict[str, Any]]] = {
     "num_cycles": (ipw.FloatSlider, "Cycles", {"min": 0, "max": 5, "step": 0.25}),
@@ -35,7 +35,7 @@ def _option_control(option: str, default: float) -> Any:
         kind, label, settings = _SLIDERS[option]
         return control(kind, label, width=_SLIDER, value=default, **settings)
     label = "Final rate" if option == "lr_end" else option
-    return control(ipw.FloatText, label, width="190px", value=default, step=1e-6)
+    return control(ipw.FloatText, label, width="220px", value=default, step=1e-6)
 
 
 def _reading(source: Any) -> float:
@@ -94,6 +94,8 @@ class ScheduleExplorer(View):
         self.children = [top, self._sliders, self._message, self._plot, self._tables]
 
         own = [each for controls in self._options.values() for each in controls.values()]
+        for each in (self._lr, self._warmup, *own):
+            each.style.description_width = "100px"  # so that the sliders line up
         self._on(self._redraw, self._name, self._steps, self._lr, self._warmup, self._log, *own)
         self._on(self._pin, pin)
         self._on(self._clear_pins, self._unpin)
@@ -139,5 +141,4 @@ class ScheduleExplorer(View):
         self._redraw()
 
     def _static(self) -> str:
-        plot, tables = self._views()
-        return plot.html("The learning rate by step") + tables
+        return self._plot.html("The learning rate by step") + self._tables.value
