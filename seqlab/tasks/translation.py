@@ -15,6 +15,7 @@ from datasets import Dataset
 
 from ..corpora.parallel import read_parallel
 from ..corpora.sources import Source
+from ..errors import InputError
 from ..evaluation.translation_scores import translation_scores
 from ..evaluation.usage import load_encoder_decoder, remember_usage
 from ..pretrained import ModelSource, TokenizerSource
@@ -26,11 +27,13 @@ from ..vocab.languages import apply_direction, resolve_direction
 # %% ../../nbs/tasks/translation.ipynb #a10318f0
 def _as_corpus(source: Source, columns: Sequence[str] | None, languages: tuple[str, str]) -> Dataset:
     keys = tuple(columns or languages)
+    if isinstance(columns, str) or len(keys) != 2:
+        raise InputError(f'columns must name two sides, as in columns=("en", "yo"), not {columns!r}.')
     if isinstance(source, Dataset) and {"translation", "line"} <= set(source.column_names):
         sides = source.features["translation"]
         if isinstance(sides, Mapping) and all(key in sides for key in keys):
             return source
-    return read_parallel(source, src_lang=keys[0], tgt_lang=keys[-1], columns=columns)
+    return read_parallel(source, src_lang=keys[0], tgt_lang=keys[1], columns=columns)
 
 
 class Translation(TextToText):
@@ -78,6 +81,8 @@ class Translation(TextToText):
             self.model.config, self.tokenizer, *languages, prefix=prefix, moses=moses
         )
         self._prefix, self._moses = self._direction.prefix, self._direction.moses
+        if self._moses:
+            self._notes = ["Moses punctuation flattens quotes and dashes; moses=False keeps them."]
         added = self._extend([train, dev], languages) if extend else []
         if self.tokenizer is tokenizer:
             self.tokenizer = deepcopy(tokenizer)  # its languages are about to be set

@@ -11,14 +11,13 @@ from statistics import fmean
 from time import monotonic
 from typing import Any
 
-from ..errors import InputError
 from ..notices import notify
 from ..pretrained import without_progress_bars
 from .checkpoints import Place, checkpoints_in, load_checkpoint, save_checkpoint
 from .contract import Output
 from .files import as_json, replacing, write_text
 from .run import FORMAT, HISTORY, MODEL_RECORD, RECORD, VALIDATION, Run
-from .snapshots import remember_initial_weights, restore_initial_weights
+from .snapshots import remember_initial_weights
 from .updates import Updater
 from .validation import merit
 from ..vocab.saving import save_tokenizer
@@ -42,15 +41,8 @@ class Recorder:
         self._saved_step, self._saved_at = 0, monotonic()
 
     def begin(self, stored: Run | None) -> None:
-        """Go on from the newest checkpoint of the `stored` run, or else start from the initial weights."""
+        """Go on from the newest checkpoint of the `stored` run, if there is one."""
         run, found = self.run, checkpoints_in(self._checkpoints)
-        if not found:
-            if stored and stored.status not in ("running", "failed"):
-                raise InputError(
-                    f"The checkpoints of {run.folder} are gone, so it cannot be resumed. Open it with "
-                    "load_run, or build a task from its model_dir and train that into a new folder."
-                )
-            restore_initial_weights(self._task)
         remember_initial_weights(self._task, copy=self._alone)
         if found and stored:
             self.place = load_checkpoint(found[0], *self._state)

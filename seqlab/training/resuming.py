@@ -23,6 +23,7 @@ from .contract import Task
 from .files import as_json
 from .run import RECORD, Run, load_run
 from .settings import Request, Settings, resolve
+from .snapshots import restore_initial_weights
 
 # %% ../../nbs/training/resuming.ipynb #e4085053
 _LEFT_BY_TOOLS = {".lock", f".{RECORD}.partial", ".ipynb_checkpoints", ".DS_Store", ".gitkeep"}
@@ -99,8 +100,15 @@ def _check_same_call(stored: Run, new: Run, settings: Settings) -> None:
 def open_run(task: Task, folder: Path, request: Request) -> tuple[Run, Settings, Run | None]:
     """The run that this call describes, its settings, and the run in `folder` that it continues, if any."""
     stored = load_run(folder) if (folder / RECORD).exists() else None
-    if stored and not (checkpoints_in(folder / "checkpoints") or stored.model_dir.exists()):
-        stored = None  # it never saved anything, so there is nothing to lose or to keep to
+    if not checkpoints_in(folder / "checkpoints"):
+        if stored and not stored.model_dir.exists():
+            stored = None  # it never saved anything, so there is nothing to lose or to keep to
+        if stored and stored.status not in ("running", "failed"):
+            raise InputError(
+                f"The checkpoints of {folder} are gone, so it cannot be resumed. Open it with load_run, "
+                "or build a task from its model_dir and train that into a new folder."
+            )
+        restore_initial_weights(task)  # first, as default rates are derived from the weights
     settings = resolve(task, request, stored.settings if stored else None)
     as_stored = json.loads(as_json({"settings": settings.as_json(), "task": _describe(task)}))
     run = Run(folder, "running", as_stored["settings"], as_stored["task"], task.best_by)

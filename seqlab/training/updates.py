@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
-from traceback import clear_frames
+from traceback import clear_frames, format_tb
 
 import numpy as np
 import torch
@@ -144,7 +144,13 @@ class Updater:
 # %% ../../nbs/training/updates.ipynb #02e1043f
 def _release_frames(error: BaseException | None) -> None:
     while error is not None:
-        clear_frames(error.__traceback__)
+        clear_frames(entry := error.__traceback__)
+        # Frames within a module hold tensors in closures too, so they are kept only as text.
+        while entry and (inner := entry.tb_next):
+            if inner.tb_frame.f_globals.get("__name__") == torch.nn.Module.__module__:
+                error.add_note("".join(["Raised within the model:\n", *format_tb(inner)]))
+                entry.tb_next = None
+            entry = entry.tb_next
         error = error.__context__
 
 

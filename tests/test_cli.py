@@ -1,0 +1,97 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tiny_models import PAIRS
+
+import seqlab as sl
+from seqlab.cli.main import main
+from seqlab.corpora.samples import date_pairs
+from seqlab.training.progress import ProgressBar
+
+
+def seqlab(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+@pytest.fixture
+def training(tiny_folder, tmp_path):
+    for suffix, texts in zip(("en", "de"), zip(*PAIRS[:3], strict=True), strict=True):
+        (tmp_path / f"train.{suffix}").write_text("\n".join(texts) + "\n", encoding="utf-8")
+    files = ["--train", tmp_path / "train.en", tmp_path / "train.de", "--output-dir", tmp_path / "run"]
+    return [
+        "train",
+        "translation",
+        "--model",
+        tiny_folder("t5"),
+        "--src-lang",
+        "en",
+        "--tgt-lang",
+        "de",
+        *files,
+    ]
+
+
+def test_train_then_translate_line_for_line(training, tmp_path, capsys):
+    assert seqlab(*training, "--steps", 120, "--lr", 0.01, "--warmup", 1) == 0
+    assert sl.load_run(tmp_path / "run").settings["warmup_steps"] == 1
+    capsys.readouterr()
+    (tmp_path / "new.en").write_bytes(f"\ufeff{PAIRS[2][0]}\r\n\r\n{PAIRS[0][0]}".encode())
+    expected = f"{PAIRS[2][1]}\n\n{PAIRS[0][1]}\n"
+    assert seqlab("translate", tmp_path / "run", tmp_path / "new.en", "--num-beams", 2) == 0
+    assert capsys.readouterr().out == expected
+
+    to_file = ["translate", tmp_path / "run/model", tmp_path / "new.en", "--output", tmp_path / "new.de"]
+    assert (seqlab(*to_file), seqlab(*to_file, "--max-new-tokens", 1)) == (0, 2)
+    assert (tmp_path / "new.de").read_text(encoding="utf-8") == expected
+
+    command = [Path(sys.executable).with_name("seqlab"), "translate", tmp_path / "run"]
+    assert subprocess.check_output(command, input=PAIRS[1][0], encoding="utf-8") == PAIRS[1][1] + "\n"
+
+
+def test_an_interrupted_command_does_not_look_finished(training, monkeypatch):
+    monkeypatch.setattr(ProgressBar, "on_update", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert seqlab(*training, "--steps", 5) == 130
+
+
+def test_bad_input_is_one_message(training, tmp_path, capsys):
+    (tmp_path / "train.de").write_text("Nur eine Zeile\n")
+    assert seqlab(*training) == 2
+    [message] = capsys.readouterr().err.splitlines()
+    assert "train.en has 3" in message
+    assert "train.de has 1" in message
+
+
+def test_coverage_of_lines_and_of_a_table(tiny_folder, tmp_path, capsys):
+    (tmp_path / "text.ff").write_text("ɓa\n", encoding="utf-8")
+    (tmp_path / "pairs.tsv").write_text("en\tff\nfather\tɓa\n", encoding="utf-8")
+    assert seqlab("coverage", tiny_folder("t5"), tmp_path / "text.ff") == 0
+    assert "B WITH HOOK" in capsys.readouterr().out
+    assert seqlab("coverage", tiny_folder("t5"), tmp_path / "pairs.tsv") == 2
+    assert seqlab("coverage", tiny_folder("t5"), tmp_path / "pairs.tsv", "--columns", "en", "ff") == 0
+    english, fula = capsys.readouterr().out.split("ff:\n")
+    assert "B WITH HOOK" in fula
+    assert "B WITH HOOK" not in english
+
+
+def test_the_demo_runs_from_coverage_to_marked_translations(tiny_folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("seqlab.cli.demo._MODEL", str(tiny_folder("t5")))
+    assert seqlab("demo", "--steps", 2, "--output-dir", tmp_path) == 0
+    shown = capsys.readouterr().out
+    before, after = shown.split("2. Mending it")
+    assert "O WITH DOT BELOW" in before
+    assert "O WITH DOT BELOW" not in after
+    assert "Exactly right: 0 of 100" in after
+
+
+def test_the_sample_has_no_date_twice_and_overwrites_nothing(tmp_path):
+    pairs = [pair for split in date_pairs().values() for pair in split]
+    assert len(set(pairs)) == len(pairs)
+    assert sl.write_sample(tmp_path) == sl.write_sample(tmp_path)
+    assert len(sl.read_parallel(tmp_path / "dev.en", tmp_path / "dev.yo", src_lang="en", tgt_lang="yo")) == 48
+    (tmp_path / "train.yo").write_text("my own corpus")
+    with pytest.raises(sl.InputError, match="is not the sample"):
+        sl.write_sample(tmp_path)
+    assert (tmp_path / "train.yo").read_text() == "my own corpus"

@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+import torch
+from tiny_models import FAMILIES
+from tiny_tasks import TwoLosses, sgd, translation, weights
+
+import seqlab as sl
+from seqlab.training import token_loss
+from seqlab.training.dropout import FastDropout
+from seqlab.training.objective import Objective, low_memory_loss_is_exact
+
+ONE_PLAIN_STEP = {"steps": 1, "lr": 1.0, "schedule": "constant", "optimizer": sgd, "clip_norm": None}
+ONE_PLAIN_STEP |= {"precision": "fp32"}
+
+
+def first_update(task):
+    return next(task.updates(batch_tokens=10_000, seed=0, epoch=0))
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
+
+
+def own_loss(task, inputs, smoothing):
+    """The loss from the labels alone: the model derives its own decoder inputs."""
+    outputs = task.model(**{name: value for name, value in inputs.items() if name != "decoder_input_ids"})
+    if not smoothing:
+        return outputs.loss
+    logits = outputs.logits.transpose(1, 2)
+    return torch.nn.functional.cross_entropy(logits, inputs["labels"], label_smoothing=smoothing)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_fast_loss_and_gradients_are_the_models_own(tiny_folder, family, smoothing, monkeypatch):
+    monkeypatch.setattr(token_loss, "_BUFFER_LOGITS", 1)
+    monkeypatch.setattr(token_loss, "_FEWEST_POSITIONS", 37)
+    task = translation(tiny_folder(family), family, pairs=[("Hello", "Ẹ káàárọ̀"), ("a b c", "ɓa " * 40)])
+    batch = first_update(task)
+    assert low_memory_loss_is_exact(task, batch)
+    inputs, count = batch.tensors(), int(task.counts(batch)["token"].sum())
+    own = own_loss(task, inputs, smoothing)
+    expected = gradients(task.model, own)
+    for low_memory in (True, False):
+        objective = Objective(task, smoothing=smoothing, low_memory=low_memory).train()
+        task.model.eval()  # layer drop is random
+        loss = objective(inputs)["token"].total / count
+        torch.testing.assert_close(loss, own)
+        torch.testing.assert_close(gradients(task.model, loss), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_real_t5_has_its_own_loss_and_gradients():
+    task = sl.Translation(
+        "google-t5/t5-small", [("Thank you", "Ẹ ṣé"), ("Hi", "Báwo ni o")], src_lang="en", tgt_lang="yo"
+    )
+    batch = first_update(task)
+    own = own_loss(task, batch.tensors(), 0.0)
+    fast = Objective(task).eval()(batch.tensors())["token"].total / task.counts(batch)["token"].sum()
+    torch.testing.assert_close(fast, own)
+    torch.testing.assert_close(gradients(task.model, fast), gradients(task.model, own), rtol=1e-3, atol=1e-4)
+
+
+def test_under_bf16_the_gradients_differ_only_by_rounding(tiny_folder):
+    task = translation(tiny_folder("bart"), "bart")
+    batch = first_update(task)
+    with torch.autocast("cpu", torch.bfloat16):
+        own = own_loss(task, batch.tensors(), 0.0)
+        fast = Objective(task).eval()(batch.tensors())["token"].total / task.counts(batch)["token"].sum()
+    ours, theirs = (
+        torch.cat([*map(torch.flatten, gradients(task.model, each).values())]) for each in (fast, own)
+    )
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def assert_takes_the_models_own_step(task, folder, **options):
+    inputs, before = first_update(task).tensors(), weights(task.model)
+    loss = task.model(**inputs).loss
+    expected = gradients(task.model, loss)
+    run = sl.train(task, folder, batch_tokens=10_000, **ONE_PLAIN_STEP, **options)
+    moved = {name: before[name] - after for name, after in weights(task.model).items() if name in expected}
+    torch.testing.assert_close(moved, expected, rtol=1e-3, atol=1e-5)
+    assert run.history["loss"][0] == pytest.approx(loss.item(), rel=1e-5)
+    return run
+
+
+@pytest.mark.parametrize("options", [{"micro_batch_tokens": 1}, {}, {"gradient_checkpointing": True}])
+def test_an_update_is_the_same_however_it_is_split(tiny_folder, tmp_path, options):
+    task = translation(tiny_folder("t5"), pairs=[("a", "a"), ("b", "a b c d e f g h i")])
+    assert_takes_the_models_own_step(task, tmp_path, **options)
+    assert not any(getattr(module, "gradient_checkpointing", False) for module in task.model.modules())
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 1000])
+def test_several_losses_each_have_their_own_count(tiny_folder, tmp_path, micro_batch_tokens):
+    task = TwoLosses(translation(tiny_folder("t5")).tokenizer)
+    row = assert_takes_the_models_own_step(
+        task, tmp_path, micro_batch_tokens=micro_batch_tokens
+    ).history.iloc[0]
+    assert row["loss"] == pytest.approx(row["loss_token"] + row["loss_next"])
+    assert row["loss_token"] == pytest.approx((12 * row["loss_long"] + 3 * row["loss_short"]) / 15)
+    assert row["accuracy_next"] in (0, 0.25, 0.5, 0.75, 1)
+
+
+def test_a_model_that_changes_its_logits_gets_its_own_loss_and_a_notice(tiny_folder, tmp_path, capsys):
+    task = translation(tiny_folder("t5"))
+    task.model.lm_head.register_forward_hook(lambda layer, inputs, logits: torch.tanh(logits))
+    assert_takes_the_models_own_step(task, tmp_path)
+    assert "own loss, which is slower" in capsys.readouterr().err
+
+
+def test_the_output_layer_forms_no_logits(tiny_folder, tmp_path):
+    task, sizes = translation(tiny_folder("t5")), []
+    task.model.lm_head.register_forward_hook(lambda layer, inputs, logits: sizes.append(logits.numel()))
+    sl.train(task, tmp_path, steps=3)
+    assert len(sizes) > 3
+    assert np.count_nonzero(sizes) == 1  # the comparison at the start
+
+
+def test_fast_dropout_has_the_rate_scale_and_gradient_of_dropout():
+    values = torch.ones(200_001, requires_grad=True)
+    with FastDropout(np.random.SeedSequence(0)):
+        first, second = (torch.nn.functional.dropout(values, 0.2) for _ in range(2))
+        assert torch.nn.Dropout(0.2).eval()(values) is values
+    first.sum().backward()
+    assert set(first.tolist()) == {0, 1.25}
+    assert (first == 0).float().mean() == pytest.approx(0.2, abs=0.005)
+    assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.04, abs=0.003)
+    assert torch.equal(values.grad, first)
