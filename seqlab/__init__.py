@@ -33,6 +33,8 @@ _MODULES = {
     "ScheduleExplorer": "widgets.schedule_explorer",
     "BatchViewer": "widgets.batch_viewer",
     "TrainingPanel": "widgets.training_panel",
+    "write_shards": "shards.writing",
+    "ShardLoader": "shards.loader",
     "MaskedLM": "tasks.masked_lm",
 }
 __all__ = list(_MODULES)

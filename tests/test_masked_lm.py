@@ -175,3 +175,11 @@ def test_a_task_survives_pickling():
 def test_bad_input(model, options, message):
     with pytest.raises(sl.InputError, match=message):
         sl.MaskedLM(model, DOCUMENTS, **{"tokenizer": tokenizer_of("bert")} | options)
+
+
+def test_the_viewer_shows_roles_segments_label_and_guesses():
+    viewer = sl.BatchViewer(task_of(mask_rate=0.9, mask_shares=(0.4, 0.3, 0.3), next_sentence=True))
+    before = viewer._rows.value
+    assert all(word in before.lower() for word in ("masked", "replaced", "kept", "segment", "next"))
+    viewer._show_guesses()
+    assert viewer._rows.value.count("%") > before.count("%") + 20

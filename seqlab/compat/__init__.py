@@ -22,6 +22,7 @@ _MODULES = {
     "compute_loss": "measures",
     "seed_everything": "environment",
     "read_slurm_env": "environment",
+    "get_bert_pretrain_data_loader": "lddl",
 }
 __all__ = list(_MODULES)
 
