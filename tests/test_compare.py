@@ -1,3 +1,4 @@
+import re
 from shutil import copytree
 
 import pytest
@@ -85,7 +86,7 @@ def test_best_and_worst_outputs_stand_beside_their_references(runs):
 def test_names_and_texts_stay_text(runs):
     html = sl.compare({"<i>$\\x$": runs["poor"], "_good": runs["good"]})._repr_html_()
     assert "<i>" not in html
-    assert "Worst outputs of <bdi>&lt;i&gt;" in html
+    assert re.search("Worst outputs of <bdi[^>]*>&lt;i&gt;", html)
     assert "&lt;b&gt;Good morning" in html
 
 

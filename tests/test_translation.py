@@ -182,3 +182,15 @@ def test_translators_in_two_directions_share_a_model_and_leave_it_alone(tiny_fol
         translator.translate(["Hello"], max_new_tokens=2)
     assert tokenizer.convert_ids_to_tokens(fed[1::2]) == ["deu_Latn", "eng_Latn"]
     assert (model.generation_config.to_dict(), tokenizer.src_lang) == before
+
+
+@pytest.mark.parametrize(
+    "letters", ["ɓ", "".join(map(chr, range(0x1200, 0x1240)))], ids=["spare rows", "more"]
+)
+def test_a_tokenizer_extended_earlier_gets_its_rows_once(tiny_folder, tmp_path, letters):
+    folder, options = tiny_folder("t5"), {"pairs": [("a", letters)], "src_lang": "en", "tgt_lang": "am"}
+    sl.extend_tokenizer(folder, [letters]).save_pretrained(tmp_path / "tokenizer")
+    late = sl.Translation(folder, tokenizer=tmp_path / "tokenizer", **options)
+    assert torch.equal(late.model.shared.weight, sl.Translation(folder, **options).model.shared.weight)
+    run = sl.train(late, tmp_path / "run", steps=2)
+    assert torch.equal(sl.Translation(run.model_dir, **options).model.shared.weight, late.model.shared.weight)

@@ -20,6 +20,7 @@ from .run import FORMAT, HISTORY, MODEL_RECORD, RECORD, VALIDATION, Run
 from .snapshots import remember_initial_weights
 from .updates import Updater
 from .validation import merit
+from ..vocab.embeddings import mark_rows_in_use
 from ..vocab.saving import save_tokenizer
 
 # %% ../../nbs/training/recording.ipynb #c4c04fda
@@ -44,6 +45,7 @@ class Recorder:
         """Go on from the newest checkpoint of the `stored` run, if there is one."""
         run, found = self.run, checkpoints_in(self._checkpoints)
         remember_initial_weights(self._task, copy=self._alone)
+        mark_rows_in_use(self._task.model, len(self._task.tokenizer))
         if found and stored:
             self.place = load_checkpoint(found[0], *self._state)
             self._saved_step = self.place.step

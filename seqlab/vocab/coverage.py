@@ -20,7 +20,7 @@ from fontTools.unicodedata import script, script_name
 from numpy.typing import NDArray
 
 from ..errors import InputError
-from ..markup import Html, as_html, headline, table, visible
+from ..markup import Html, as_html, headline, isolated, table, visible
 from ..notices import counted
 from ..pretrained import TokenizerSource, load_tokenizer
 from ..text.sources import line_batches
@@ -53,7 +53,7 @@ def _highlighted(example: str, character: str) -> Html:
         escape(visible(part)) for part in (example[:start], example[start:end], example[end:])
     )
     style = "background:#e8a33d55;border-bottom:2px solid #d97706"
-    return Html(f'<bdi>{before}<span style="{style}">{hit}</span>{after}</bdi>')
+    return isolated(Html(f'{before}<span style="{style}">{hit}</span>{after}'))
 
 # %% ../../nbs/vocab/coverage.ipynb #93f90af0
 @dataclass(frozen=True, eq=False, repr=False)

@@ -18,7 +18,7 @@ from ..notices import counted, notify
 from ..pretrained import TokenizerSource, load_tokenizer
 from ..text.sources import line_batches
 from .codes import code_format, language_codes, new_codes
-from .embeddings import grow_embeddings
+from .embeddings import STOCK_SIZE, grow_embeddings, mark_rows_in_use, rows_in_use
 from .encoding import encode_texts
 from .json_models import extend_json_model
 from seqlab.vocab.sentencepiece_models import (
@@ -104,7 +104,16 @@ def extend_tokenizer(
     extended.clean_up_tokenization_spaces = extended.init_kwargs["clean_up_tokenization_spaces"] = False
     last_code = max(language_codes(original).values(), default=0)  # M2M100 may not count its codes
     new_ids = range(max(len(original), last_code + 1), len(extended))
+    if new_ids:
+        extended.init_kwargs[STOCK_SIZE] = original.init_kwargs.get(STOCK_SIZE, new_ids.start)
     if model is not None:
-        grow_embeddings(model, new_ids)
+        rowless = len(original) - rows_in_use(model, original)
+        grow_embeddings(model, range(new_ids.start - rowless, new_ids.stop))
+        if rowless:
+            notify(
+                f"Gave the model rows for the {counted(rowless, 'token')} added to this tokenizer earlier."
+            )
+        if new_ids or rowless:
+            mark_rows_in_use(model, len(extended))
     _announce(original, extended, new_ids, spared)
     return extended

@@ -15,13 +15,10 @@ from typing import Any
 import ipywidgets as ipw
 
 from ..errors import InputError
-from ..markup import Html, as_html, visible
+from ..markup import NO_FORMULAS, Html, as_html, visible
 from ..plots import Plot
 
 # %% ../../nbs/widgets/base.ipynb #19b9eaa3
-_NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'  # or a page would typeset users' dollar signs
-
-
 class HtmlArea(ipw.HTML):
     """A place for markup, which takes no room while it is empty."""
 
@@ -32,7 +29,7 @@ class HtmlArea(ipw.HTML):
     def show(self, content: object) -> None:
         """Replace what is shown. Anything but `Html` is shown as text."""
         style = "line-height:1.5;overflow-x:auto"
-        self.value = f'<div {_NO_MATH} style="{style}">{as_html(content)}</div>' if content else ""
+        self.value = f'<div {NO_FORMULAS} style="{style}">{as_html(content)}</div>' if content else ""
         self.layout.display = None if content else "none"
 
 
@@ -111,7 +108,7 @@ class View(ipw.VBox):
         live = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         return {
             "application/vnd.jupyter.widget-view+json": live,
-            "text/html": f"<div {_NO_MATH}>{self._static()}</div>",
+            "text/html": f"<div {NO_FORMULAS}>{self._static()}</div>",
             "text/plain": repr(self),
         }
 
