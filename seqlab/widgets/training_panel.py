@@ -36,7 +36,7 @@ _SAMPLES, _SAMPLE_LENGTH, _NOTICES = 4, 200, 5
 
 
 def _paragraph(text: str) -> Html:
-    style = "text-align:start;overflow-wrap:anywhere;line-height:1.8;min-width:11em"
+    style = "text-align:left;overflow-wrap:anywhere;line-height:1.8;min-width:11em"
     lines = "<br>".join(escape(visible(line)) for line in text.split("\n"))
     return Html(f'<div dir="auto" style="{style}">{lines or "<i>(empty)</i>"}</div>')
 
@@ -47,7 +47,7 @@ def _samples(step: int, outputs: Sequence[Output]) -> Html:
 
     rows = [
         [each.line, *map(excerpt, (each.source, each.prediction, " | ".join(each.references)))]
-        for each in outputs[:_SAMPLES]
+        for each in sorted(outputs[:_SAMPLES])
     ]
     title = heading(f"Sample outputs at update {step:,}")
     return Html(title + table(["line", "source", "output", "reference"], rows) if rows else "")
@@ -122,15 +122,10 @@ class TrainingPanel(View):
         self._question = control(ipw.Textarea, "", placeholder="A text for the model", rows=2, width="70%")
         self._try, self._reply = button("Try"), HtmlArea()
         trial = [HtmlArea(heading("Try the model")), row(self._question, self._try), self._reply]
+        actions = row(self._buttons, self._folder)
+        actions.layout.margin = "10px 0 4px 0"
         self.children = [
-            *(
-                self._device,
-                self._form,
-                row(self._buttons, self._folder),
-                self._advice,
-                self._message,
-                self._notices,
-            ),
+            *(self._device, self._form, actions, self._advice, self._message, self._notices),
             *(self._figures, self._plot, self._samples),
             *(trial if type(task).respond is not Task.respond else []),
         ]
