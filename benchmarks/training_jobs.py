@@ -64,7 +64,7 @@ JOBS = {
         peer_collator=lambda task: hf.DataCollatorForLanguageModeling(task.tokenizer),
         trainer=hf.Trainer,
         arguments=hf.TrainingArguments,
-        rows_per_update=16,
+        rows_per_update=32,
         lr=1e-3,
         has_two_sides=False,
     ),

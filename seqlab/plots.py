@@ -9,7 +9,6 @@ __all__ = ['INK', 'COLOURS', 'Plot', 'new_plot', 'label']
 from base64 import b64encode
 from io import BytesIO
 
-from matplotlib import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -45,10 +44,10 @@ def new_plot(panels: int = 1, *, width: float = 6.0, height: float = 2.6) -> tup
     # Fixed margins in inches: a layout engine would draw everything twice.
     panel_width = (width - 0.75 * panels - 0.15) / panels
     margins = {"left": 0.75 / width, "right": 1 - 0.15 / width, "bottom": 0.48 / height}
-    grid = plot.add_gridspec(1, panels, top=1 - 0.3 / height, wspace=0.75 / panel_width, **margins)  # type: ignore[arg-type]
+    grid = plot.add_gridspec(1, panels, top=1 - 0.3 / height, wspace=0.75 / panel_width, **margins)
     for index in range(panels):
         axes = plot.add_subplot(grid[index])
-        axes.set_prop_cycle(cycler(color=COLOURS, linestyle=_DASHES))
+        axes.set_prop_cycle(color=COLOURS, linestyle=_DASHES)
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[["left", "bottom"]].set_color(INK)
         axes.tick_params(colors=INK, labelsize=9)

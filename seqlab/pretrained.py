@@ -60,8 +60,12 @@ def load_model(
     if isinstance(source, str | os.PathLike):
         # Updates are too small for half-precision weights to record, whatever the checkpoint was saved in.
         model = _load(auto_class, "model", source, dtype="float32")
-    else:
+    elif hasattr(source, "config"):
         model = source
+    else:
+        raise InputError(
+            f"A model is a name, a folder such as run.model_dir, or a loaded model, not {source!r}."
+        )
     if tokenizer is None and not model.name_or_path:
         raise InputError("This model was not loaded from a name or folder. Pass its tokenizer as tokenizer=.")
     return model, load_tokenizer(model.name_or_path if tokenizer is None else tokenizer)

@@ -39,10 +39,26 @@ def test_groups_by_pattern_and_by_attribute_get_their_own_rate(task, tmp_path):
     task.model.get_parameter(NORM)._optim = {"lr": 5e-3}
     task.model.get_parameter(ENCODER)._optim = {"lr": 7e-3}  # a pattern outranks it
     moved = first_step(
-        task, tmp_path, lr=1e-3, groups={"encoder.block.*": {"lr": 1e-4}, "lm_head.*": {"lr": 0}}
+        task, tmp_path, lr=1e-3, groups={"encoder.block.*": {"lr": 1e-4}, "shared.*": {"lr": 0}}
     )
     assert [moved[name] for name in (ENCODER, DECODER, NORM)] == pytest.approx([1e-4, 1e-3, 5e-3], rel=0.01)
-    assert moved["shared.weight"] == 0  # matched by the name of its tied twin
+    assert moved["shared.weight"] == 0
+
+
+def test_slowing_the_encoder_leaves_the_table_that_it_shares_with_the_decoder(task, tmp_path):
+    moved = first_step(task, tmp_path, lr=1e-3, groups={"encoder.*": {"lr": 1e-5}})
+    assert moved["shared.weight"] > 1e-3
+
+
+def test_a_users_optimizer_keeps_its_own_decay(task, tmp_path):
+    made = []
+
+    def factory(groups, lr):
+        made.append(torch.optim.AdamW(groups, lr=lr, weight_decay=0.25))
+        return made[0]
+
+    first_step(task, tmp_path, optimizer=factory)
+    assert {group["weight_decay"] for group in made[0].param_groups} == {0.25}
 
 
 def test_groups_get_their_own_decay(task, tmp_path):

@@ -1,5 +1,7 @@
 import unicodedata
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers as hf
@@ -24,6 +26,8 @@ def test_each_family_learns_new_letters_and_needs_no_seqlab_afterwards(tiny_fold
 
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(run.model_dir)
     tokenizer = hf.AutoTokenizer.from_pretrained(run.model_dir)
+    [batch] = task.batches()
+    torch.testing.assert_close(model(**batch).logits, task.model(**batch).logits)
     prefix = model.config.seqlab["translation"]["prefix"]
     written = model.generate(
         **tokenizer([prefix + text for text in sources], return_tensors="pt", padding=True)
@@ -194,3 +198,56 @@ def test_a_tokenizer_extended_earlier_gets_its_rows_once(tiny_folder, tmp_path, 
     assert torch.equal(late.model.shared.weight, sl.Translation(folder, **options).model.shared.weight)
     run = sl.train(late, tmp_path / "run", steps=2)
     assert torch.equal(sl.Translation(run.model_dir, **options).model.shared.weight, late.model.shared.weight)
+
+
+def test_an_extended_model_is_not_used_with_its_stock_tokenizer(tiny_folder, capsys):
+    task = translation(tiny_folder("t5"), pairs=[("good", "ɓa")])
+    with pytest.raises(sl.InputError, match=r"tokenizer=task\.tokenizer"):
+        sl.Translator(task.model)
+    sl.Translation(task.model, [("good", "ɓa")], src_lang="en", tgt_lang="ff")
+    assert "start afresh" in capsys.readouterr().err
+
+
+def test_two_tasks_on_one_model_each_save_their_own_direction(tiny_folder, tmp_path, capsys):
+    forth = translation(tiny_folder("nllb"), "nllb")
+    back = sl.Translation(forth.model, PAIRS, src_lang="deu_Latn", tgt_lang="eng_Latn")
+    for task, code in [(forth, "deu_Latn"), (back, "eng_Latn")]:
+        assert "another task" not in capsys.readouterr().err
+        folder = sl.train(task, tmp_path / code, steps=1).model_dir
+        assert hf.AutoConfig.from_pretrained(folder).seqlab["translation"]["tgt_lang"] == code
+        forced = hf.GenerationConfig.from_pretrained(folder).forced_bos_token_id
+        assert task.tokenizer.convert_ids_to_tokens(forced) == code
+    assert "trained through another task" in capsys.readouterr().err
+
+
+def test_a_model_that_could_not_be_saved_is_refused_before_training(tiny_folder, tmp_path):
+    task, rows = translation(tiny_folder("t5")), []
+    task.model.generation_config.length_penalty = 2.0
+    with pytest.raises(sl.InputError, match="length_penalty"):
+        sl.train(task, tmp_path, steps=1, progress=rows.append)
+    assert rows == []
+
+
+def test_values_from_numpy_and_pandas_work(tiny_folder, tmp_path):
+    frame = pd.DataFrame(PAIRS, columns=["first", "second"])
+    for columns in (frame.columns, (0, 1)):
+        task = translation(tiny_folder("t5"), pairs=frame, columns=columns, max_length=np.int64(40))
+        assert task.report.kept == len(PAIRS)
+    sl.train(task, tmp_path, steps=np.int64(2), lr=np.float32(1e-3), seed=np.int64(1))
+    assert len(sl.Translator(tmp_path).translate(frame["first"], max_new_tokens=np.int64(2))) == len(PAIRS)
+
+
+def test_stock_t5_is_asked_in_the_words_that_it_was_published_with():
+    assert sl.Translator("google-t5/t5-small", src_lang="en", tgt_lang="fr").translate(["Thank you."]) == [
+        "Je vous remercie."
+    ]
+    with pytest.raises(sl.InputError, match="stored no languages"):
+        sl.Translator("google-t5/t5-small")
+
+
+def test_truncated_rows_of_joined_corpora_all_count(tiny_folder):
+    corpus = sl.read_parallel([("dog " * 30, "Hund " * 30)], src_lang="en", tgt_lang="de")
+    assert (
+        translation(tiny_folder("bart"), "bart", pairs=corpus.select([0, 0]), max_length=8).report.truncated
+        == 2
+    )

@@ -64,8 +64,7 @@ def rewrite_lines(arguments: Namespace, load: Callable[[Any], Callable[..., list
     output = Path(arguments.output) if "output" in arguments else None
     if output and (output.exists() or not output.parent.is_dir()):
         raise InputError(f"Cannot write {output}. Give --output a new file in a folder that exists.")
-    is_run = Path(arguments.model, "run.json").exists()
-    rewrite = load(sl.load_run(arguments.model).model_dir if is_run else arguments.model)
+    rewrite = load(arguments.model)
     results = rewrite(lines, **given(arguments, "num_beams", "max_new_tokens", "batch_size"))
     text = "".join(" ".join(result.splitlines()) + "\n" for result in results)
     if output:

@@ -57,7 +57,7 @@ def generation_settings(model: PreTrainedModel, options: dict[str, Any]) -> Any:
             raise unknown_name("generation option", name, ["num_beams", "max_new_tokens", *known])
         if name in ("num_beams", "max_new_tokens", "max_length"):
             require_whole_number(name, value)
-        setattr(settings, name, value)
+        setattr(settings, name, value.item() if isinstance(value, np.generic) else value)
     if settings.num_return_sequences not in (None, 1) or settings.return_dict_in_generate:
         raise InputError(
             "Each text gets one output. Leave out num_return_sequences and return_dict_in_generate."

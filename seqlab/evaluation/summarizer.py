@@ -55,12 +55,15 @@ class Summarizer:
             raise InputError(f"max_length={max_length} is more than this model's {most} positions. Lower it.")
         self._limit = max_length
 
-    def summarize(self, texts: Iterable[str], *, batch_size: int = 32, **options: Any) -> list[str]:
-        """A summary of each text, in order. `options`, such as `num_beams`, go to `generate`."""
+    def summarize(
+        self, texts: Iterable[str | list[str]], *, batch_size: int = 32, **options: Any
+    ) -> list[str]:
+        """A summary of each text or list of sentences, in order. `options` go to `generate`."""
+        joined = (" ".join(text) if isinstance(text, list) else text for text in texts)
         return rewrite(
             self._model,
             self._tokenizer,
-            texts,
+            texts if isinstance(texts, str) else joined,
             prefix=self._prefix,
             limit=self._limit,
             batch_size=batch_size,

@@ -15,9 +15,16 @@ from ..errors import InputError
 from .generation import position_limit, rewrite
 from .usage import load_for_use, recall_usage
 from ..pretrained import ModelSource, TokenizerSource
-from ..vocab.languages import apply_direction, resolve_direction
+from ..vocab.languages import PREFIXED_MODEL_TYPES, apply_direction, resolve_direction
 
 # %% ../../nbs/evaluation/translator.ipynb #b5c509f3
+def _published_prefix(config: Any, src_lang: str | None, tgt_lang: str | None) -> str | None:
+    if not (src_lang and tgt_lang) and config.model_type in PREFIXED_MODEL_TYPES:
+        raise InputError("This model has stored no languages. Give both src_lang= and tgt_lang=, or prefix=.")
+    published = getattr(config, "task_specific_params", None) or {}
+    return published.get(f"translation_{src_lang}_to_{tgt_lang}", {}).get("prefix")
+
+
 class Translator:
     """Translates with a model given by name, by folder or as an object."""
 
@@ -37,8 +44,8 @@ class Translator:
         languages = src_lang or trained.get("src_lang"), tgt_lang or trained.get("tgt_lang")
         if prefix is None and languages == (trained.get("src_lang"), trained.get("tgt_lang")):
             prefix = trained.get("prefix")
-        if prefix is None and any(languages) and not all(languages):
-            raise InputError("Give both src_lang= and tgt_lang=, since this model has stored neither.")
+        if prefix is None and not trained:
+            prefix = _published_prefix(self._model.config, *languages)
         moses = trained.get("moses") if moses is None else moses
         self._direction = resolve_direction(
             self._model.config, self._tokenizer, *languages, prefix=prefix, moses=moses

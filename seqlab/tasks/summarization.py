@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..evaluation.generation import generation_settings, with_line_breaks
 from ..evaluation.rouge import rouge
 from ..evaluation.summarizer import customary_prefix, longest_document
-from ..evaluation.usage import load_encoder_decoder, remember_usage
+from ..evaluation.usage import load_encoder_decoder
 from ..notices import counted
 from ..pretrained import ModelSource, TokenizerSource
 from .pairs import Pair
@@ -129,7 +129,8 @@ class Summarization(TextToText):
         self._encode(train, dev, limits, added)
         self.model.generation_config = generation_settings(self.model, options)  # a limit asked for wins
         self._choose_scored(dev, scored_rows, options)
-        self._remember(limits["source"])
+        self._publish(limits["source"])
+        self._remember("summarization", {"prefix": self._prefix, "max_length": limits["source"]})
 
     def _start_writing(self) -> list[str]:
         """Make the model begin as its labels do. One with language codes writes what it reads."""
@@ -139,10 +140,9 @@ class Summarization(TextToText):
         apply_direction(self.model, self.tokenizer, Direction(code, code, self._prefix, moses=False))
         return [f"The language is {code}. For another, pass a tokenizer= with its src_lang."] if code else []
 
-    def _remember(self, limit: int) -> None:
+    def _publish(self, limit: int) -> None:
+        """Put the limit and the prefix where a user of plain transformers finds them."""
         config = self.model.config
-        remember_usage(config, "summarization", {"prefix": self._prefix, "max_length": limit})
-        # These two are where a user of plain transformers finds them.
         self.tokenizer.model_max_length = limit
         published = getattr(config, "task_specific_params", None) or {}
         config.task_specific_params = published | {"summarization": {"prefix": self._prefix}}

@@ -7,6 +7,7 @@ __all__ = ['TextToText']
 
 # %% ../../nbs/tasks/text_to_text.ipynb #765c460c
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..batching.plans import default_batch_tokens, plan_epoch
 from ..batching.rows import Ints
 from ..errors import InputError, require_whole_number
 from ..evaluation.generation import generate, generation_settings, position_limit, rewrite, source_side
+from ..evaluation.usage import remember_usage
 from ..notices import notify
 from .pairs import EncodedPairs, Pair, encode_pairs, read_pairs
 from ..text.preparation import prepare_text
@@ -60,7 +62,7 @@ class TextToText(Task):
         require_whole_number(option, asked)
         if most and asked > most:
             raise InputError(f"{option}={asked} is more than this model's {most} positions. Lower it.")
-        return asked
+        return int(asked)
 
     def _encode(
         self, train: Dataset, valid: Dataset | None, limits: dict[str, int], added: list[str]
@@ -89,11 +91,14 @@ class TextToText(Task):
                 encoded.report.notes.append(f"Unknown tokens: {unread:,}. sl.coverage lists what they hide.")
             return encoded
 
+        for name, weights in self.model.named_parameters():
+            if name in (self.model._keys_to_ignore_on_save or ()):
+                weights.requires_grad_(False)  # Marian's sinusoids are not saved, so they must not learn
         self._train = encode(train, "training")
         self._valid = None if valid is None else encode(valid, "validation")
         self.report = self._train.report
         self.report.notes += self._notes
-        self.report.tokens_added, self.report.valid = added, self._valid and self._valid.report
+        self.report.tokens_added, self.report.valid = added, self._valid.report if self._valid else None
         self.default_batch_tokens = default_batch_tokens(int(self._train.lengths.sum()), self.report.kept)
         # Without this, plain transformers would stop writing after 20 tokens.
         self.model.generation_config.update(max_length=limits["target"] + 1, max_new_tokens=None)
@@ -125,6 +130,18 @@ class TextToText(Task):
                 f"Scores come from a fixed sample of {len(sample):,} rows; scored_rows=None takes them all."
             )
             self._valid.report.notes.append(note)
+
+    def _remember(self, job: str, usage: dict[str, Any]) -> None:
+        """Store in the model how it is to be used. This ends the constructor."""
+        config = self.model.config
+        remember_usage(config, job, usage)
+        self._own_settings = config.seqlab, deepcopy(self.model.generation_config)
+
+    def activate(self) -> None:
+        usage, generation = self._own_settings
+        if self.model.config.seqlab is not usage:
+            self.model.config.seqlab, self.model.generation_config = usage, deepcopy(generation)
+            self.model.config.decoder_start_token_id = generation.decoder_start_token_id
 
     def _batch(self, pairs: EncodedPairs, rows: Ints) -> Batch:
         padded = pairs.sides["source"].padded(rows, self.tokenizer.pad_token_id)
@@ -167,8 +184,9 @@ class TextToText(Task):
         ]
 
     def respond(self, text: str) -> str:
-        preparation = {"prefix": self._prefix, "moses": self._moses, "limit": self.report.limits["source"]}
-        return rewrite(self.model, self.tokenizer, [text], **preparation | self._generation)[0]
+        self.activate()
+        options = {"prefix": self._prefix, "moses": self._moses, **self._generation}
+        return rewrite(self.model, self.tokenizer, [text], limit=self.report.limits["source"], **options)[0]
 
     def describe(self) -> dict[str, Any]:
         return {

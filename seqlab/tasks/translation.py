@@ -17,7 +17,7 @@ from ..corpora.parallel import read_parallel
 from ..corpora.sources import Source
 from ..errors import InputError
 from ..evaluation.translation_scores import translation_scores
-from ..evaluation.usage import load_encoder_decoder, remember_usage
+from ..evaluation.usage import load_encoder_decoder
 from ..pretrained import ModelSource, TokenizerSource
 from .pairs import Pair
 from .text_to_text import TextToText
@@ -25,15 +25,21 @@ from ..training.contract import Output
 from ..vocab.languages import apply_direction, resolve_direction
 
 # %% ../../nbs/tasks/translation.ipynb #a10318f0
-def _as_corpus(source: Source, columns: Sequence[str] | None, languages: tuple[str, str]) -> Dataset:
-    keys = tuple(columns or languages)
-    if isinstance(columns, str) or len(keys) != 2:
+def _keys(columns: Any, languages: tuple[str, str]) -> tuple[str, str]:
+    if columns is None:
+        return languages
+    if isinstance(columns, str) or len(columns) != 2:
         raise InputError(f'columns must name two sides, as in columns=("en", "yo"), not {columns!r}.')
+    return tuple(columns) if all(isinstance(each, str) for each in columns) else languages
+
+
+def _as_corpus(source: Source, columns: Any, keys: tuple[str, str]) -> Dataset:
     if isinstance(source, Dataset) and {"translation", "line"} <= set(source.column_names):
         sides = source.features["translation"]
         if isinstance(sides, Mapping) and all(key in sides for key in keys):
             return source
-    return read_parallel(source, src_lang=keys[0], tgt_lang=keys[1], columns=columns)
+    named = None if columns is None else list(columns)
+    return read_parallel(source, src_lang=keys[0], tgt_lang=keys[1], columns=named)
 
 
 class Translation(TextToText):
@@ -58,7 +64,7 @@ class Translation(TextToText):
         src_lang: str,
         tgt_lang: str,
         valid: Source | None = None,
-        columns: Sequence[str] | None = None,
+        columns: Sequence[str] | Sequence[int] | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
         prefix: str | None = None,
@@ -69,9 +75,9 @@ class Translation(TextToText):
         generation: Mapping[str, Any] | None = None,
     ) -> None:
         languages = src_lang, tgt_lang
-        train = _as_corpus(pairs, columns, languages)
-        dev = None if valid is None else _as_corpus(valid, columns, languages)
-        self._keys = tuple(columns or languages)
+        self._keys = _keys(columns, languages)
+        train = _as_corpus(pairs, columns, self._keys)
+        dev = None if valid is None else _as_corpus(valid, columns, self._keys)
         self.model, self.tokenizer = load_encoder_decoder(model, tokenizer)
         limits = {
             "source": self._limit("source", "max_length", max_length),
@@ -87,9 +93,9 @@ class Translation(TextToText):
         if self.tokenizer is tokenizer:
             self.tokenizer = deepcopy(tokenizer)  # its languages are about to be set
         apply_direction(self.model, self.tokenizer, self._direction)
-        remember_usage(self.model.config, "translation", asdict(self._direction))
         self._encode(train, dev, limits, added)
         self._choose_scored(dev, scored_rows, generation)
+        self._remember("translation", asdict(self._direction))
 
     def _read(self, row: dict[str, Any]) -> Pair:
         source, target = (row["translation"][key] or "" for key in self._keys)

@@ -50,7 +50,7 @@ def changing_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxh3_64).hexdigest()
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

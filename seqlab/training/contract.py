@@ -59,6 +59,9 @@ class Task(ABC):
     def describe(self) -> dict[str, Any]:
         """The options and data digests, as JSON. A run stores them, and resumes only if they are the same."""
 
+    def activate(self) -> None:  # noqa: B027 - most jobs set nothing on the model
+        """Put back what this task set on its model, if another task has been built on that since."""
+
     def batches(self, *, batch_tokens: int | None = None, seed: int = 0, epoch: int = 0) -> Iterator[Inputs]:
         """The updates of one epoch, exactly as training sees them. `task.model(**batch)` accepts each."""
         budget = self.default_batch_tokens if batch_tokens is None else batch_tokens

@@ -65,7 +65,8 @@ def _check_groups(groups: Groups, names: list[str]) -> None:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise InputError(
                 f"The pattern {pattern!r} in groups= matches no trainable parameter. A pattern covers a "
-                f"whole name, with * for any part, and names here look like {names[len(names) // 2]!r}."
+                f"whole name, with * for any part, and names here look like {names[len(names) // 2]!r}. "
+                f"A tied table goes by its first name alone, such as {names[0]!r}."
             )
         if not isinstance(options, Mapping):
             raise InputError(
@@ -87,27 +88,26 @@ def rate_groups(
 ) -> list[dict[str, Any]]:
     """The trainable parameters as optimizer groups, each with a `name` and its rate's `scale` to `lr`."""
     groups, scales = groups or {}, scales or {}
-    aliases = defaultdict(list)
-    for name, weights in model.named_parameters(remove_duplicate=False):
-        if weights.requires_grad:
-            aliases[weights].append(name)
-    if not aliases:
+    trainable = {name: weights for name, weights in model.named_parameters() if weights.requires_grad}
+    if not trainable:
         raise InputError("Every parameter of this model is frozen. Call requires_grad_() on those to train.")
-    _check_groups(groups, [name for names in aliases.values() for name in names])
+    _check_groups(groups, list(trainable))
 
     members = defaultdict(list)
-    for weights, names in aliases.items():
-        pattern = next((each for each in groups if any(fnmatchcase(name, each) for name in names)), None)
+    for name, weights in trainable.items():
+        pattern = next((each for each in groups if fnmatchcase(name, each)), None)
         own = {key: value for key, value in getattr(weights, "_optim", {}).items() if key in _GROUP_OPTIONS}
         options = own | dict(groups[pattern] if pattern else {})
-        boost = scales.get(names[0], 1.0) if options.get("lr") is None else 1.0
+        boost = scales.get(name, 1.0) if options.get("lr") is None else 1.0
         scale = boost if options.get("lr") is None else options["lr"] / lr
         # AdamW multiplies decay by the rate, and a boosted table should shrink no faster than the rest.
-        decay = options.get("weight_decay", weight_decay / boost if weights.ndim > 1 else 0.0)
+        usual = weight_decay / boost if weights.ndim > 1 else 0.0
+        decay = options.get("weight_decay", usual if weight_decay else None)  # None: the optimizer's own
         label = pattern or (f"_optim {own}" if own else "embeddings" if boost != 1 else "default")
         members[label, scale, decay].append(weights)
     return [
-        {"name": label, "scale": scale, "lr": lr * scale, "weight_decay": decay, "params": params}
+        {"name": label, "scale": scale, "lr": lr * scale, "params": params}
+        | ({} if decay is None else {"weight_decay": decay})
         for (label, scale, decay), params in members.items()
     ]
 

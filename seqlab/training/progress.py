@@ -69,7 +69,7 @@ class LivePlot(Watcher):
         started = monotonic()
         html = headline({"status": status} | live_figures(run)) + run.plot().html("Loss and rate by update")
         self._output.update({"text/html": html, "text/plain": repr(run)}, raw=True)
-        self._next_drawing = monotonic() + max(1.0, 30 * (monotonic() - started))
+        self._next_drawing = monotonic() + min(5.0, max(1.0, 30 * (monotonic() - started)))
 
     def on_update(self, run: Run, row: dict[str, Any]) -> None:
         if monotonic() >= self._next_drawing:

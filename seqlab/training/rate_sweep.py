@@ -26,7 +26,7 @@ from ..markup import as_html, headline
 from ..notices import counted
 from ..plots import Plot, label, new_plot
 from .contract import Task
-from .devices import processes
+from .devices import only_trainer, processes
 from .settings import Request, resolve
 from .snapshots import trial_from_initial_weights
 from .updates import Updater, endless_updates, updater_for
@@ -176,6 +176,7 @@ def find_lr(
             raise unknown_name("option of find_lr", name, _OPTIONS)
     request, stop = Request(steps=steps, schedule="constant", **options), Event()
     with ExitStack() as stack:
+        stack.enter_context(only_trainer())
         stack.enter_context(interrupt_sets(stop))
         stack.enter_context(_same_randomness())
         stack.enter_context(_same_arrangement(task.model))

@@ -52,6 +52,8 @@ class Recorder:
             run._updates = [row for row in stored._updates if row["step"] <= self.place.step]
             run._validations = [row for row in stored._validations if row["step"] <= self.place.step]
             self._announce_resume(stored.settings["steps"])
+        if run.settings.get("warmup_steps", 0) > run.settings["steps"]:
+            notify("The warm-up is longer than the run, so the rate never reaches its peak.")
         if self._writes:
             self.set_status("running")
             write_text(run.folder / HISTORY, "".join(map(as_json, run._updates)))

@@ -60,7 +60,9 @@ class Report:
     @property
     def truncated(self) -> int:
         """How many rows lost tokens on any side."""
-        return len({row.line for row in self.truncated_rows})
+        # Joined corpora repeat line numbers, so a line counts as often as one side of it was cut.
+        cuts = Counter((row.line, row.side) for row in self.truncated_rows)
+        return sum(dict(sorted(((line, times) for (line, _), times in cuts.items()))).values())
 
     def _counts(self) -> dict[str, Any]:
         return {"read": self.read, "kept": self.kept, "dropped": self.dropped, "truncated": self.truncated}

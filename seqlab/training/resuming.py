@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from threading import RLock
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -20,6 +20,7 @@ from xxhash import xxh3_64_hexdigest
 from ..errors import InputError
 from .checkpoints import changing_tensors, checkpoints_in
 from .contract import Task
+from .devices import only_trainer
 from .files import as_json
 from .run import RECORD, Run, load_run
 from .settings import Request, Settings, resolve
@@ -27,7 +28,6 @@ from .snapshots import restore_initial_weights
 
 # %% ../../nbs/training/resuming.ipynb #e4085053
 _LEFT_BY_TOOLS = {".lock", f".{RECORD}.partial", ".ipynb_checkpoints", ".DS_Store", ".gitkeep"}
-_one_thread = RLock()  # torch's seed and Accelerate's state belong to the whole process
 
 
 @contextmanager
@@ -46,13 +46,8 @@ def claim(folder: Path) -> Iterator[None]:
         held = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
         raise InputError(f"Another run is training in {folder}. Stop it, or choose another folder.") from None
-    with held:
-        if not _one_thread.acquire(blocking=False):
-            raise InputError("Another run is training in the background. Stop it, or wait for it to end.")
-        try:
-            yield
-        finally:
-            _one_thread.release()
+    with held, only_trainer():
+        yield
 
 # %% ../../nbs/training/resuming.ipynb #ca9b6706
 _MAY_CHANGE = {"steps", "warmup", "micro_batch_tokens", "precision", "gradient_checkpointing"}
@@ -97,8 +92,22 @@ def _check_same_call(stored: Run, new: Run, settings: Settings) -> None:
         )
 
 
+def _check_savable(task: Task) -> None:
+    with TemporaryDirectory() as scratch:
+        try:
+            task.model.config.save_pretrained(scratch)
+            if task.model.can_generate():
+                task.model.generation_config.save_pretrained(scratch)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"The trained model could not be saved, so mend its config first. {error}"
+            ) from error
+
+
 def open_run(task: Task, folder: Path, request: Request) -> tuple[Run, Settings, Run | None]:
     """The run that this call describes, its settings, and the run in `folder` that it continues, if any."""
+    task.activate()
+    _check_savable(task)
     stored = load_run(folder) if (folder / RECORD).exists() else None
     if not checkpoints_in(folder / "checkpoints"):
         if stored and not stored.model_dir.exists():

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from ..notices import notify
 from .checkpoints import changing_tensors
 from .contract import Task
 
@@ -53,6 +54,9 @@ class Snapshot:
 _initial: weakref.WeakKeyDictionary[Task, list[Snapshot] | None] = weakref.WeakKeyDictionary()
 
 
+_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
 def _has_room(model: nn.Module) -> bool:
     size = sum(tensor.nbytes for tensor in changing_tensors(model).values())
     return shutil.disk_usage(gettempdir()).free > 10 * size  # checkpoints may need the same disk
@@ -60,6 +64,9 @@ def _has_room(model: nn.Module) -> bool:
 
 def remember_initial_weights(task: Task, *, copy: bool = True) -> None:
     """Note that `task` is about to be trained, and copy whatever weights no earlier run has changed."""
+    if task not in _initial and task.model in _trained:
+        notify("This task's model was trained through another task, so it goes on from those weights.")
+    _trained.add(task.model)
     snapshots = _initial.setdefault(task, [])
     covered = {name for snapshot in snapshots or [] for name in snapshot._layout}
     if snapshots is not None and not changing_tensors(task.model).keys() <= covered:

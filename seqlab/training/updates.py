@@ -116,18 +116,20 @@ class Updater:
                 tally.add(part, losses, self.task.counts(part))
 
     def update(self, batch: Batch, *, step: int, rate: float) -> dict[str, float]:
-        """Learn from `batch`, and give its figures. A `grad_norm` that is not finite means no change."""
+        """Learn from `batch`, unless its loss or gradient is not finite, and give its figures."""
         tally = Tally()
         self._wrapped.train()
         self._accumulate(batch, step, tally)
         limit = self.settings.clip_norm or math.inf
         norm = float(self.accelerator.clip_grad_norm_(self._wrapped.parameters(), limit))
-        # Under fp16 the scaler skips such a step itself, and must see it in order to lower its scale.
-        if math.isfinite(norm) or self.accelerator.scaler is not None:
+        figures = tally.figures() | {"grad_norm": norm}
+        # Under fp16 the scaler skips an overflow itself, and must see it in order to lower its scale.
+        overflow = self.accelerator.scaler is not None and not math.isfinite(norm)
+        if overflow or math.isfinite(norm + figures["loss"]):
             set_rate(self.optimizer, rate)
             self.optimizer.step()
         self._wrapped.zero_grad()
-        return tally.figures() | {"grad_norm": norm}
+        return figures
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:

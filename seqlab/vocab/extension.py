@@ -18,7 +18,13 @@ from ..notices import counted, notify
 from ..pretrained import TokenizerSource, load_tokenizer
 from ..text.sources import line_batches
 from .codes import code_format, language_codes, new_codes
-from .embeddings import STOCK_SIZE, grow_embeddings, mark_rows_in_use, rows_in_use
+from seqlab.vocab.embeddings import (
+    STOCK_SIZE,
+    grow_embeddings,
+    mark_rows_in_use,
+    rows_in_use,
+    rows_marked_in_use,
+)
 from .encoding import encode_texts
 from .json_models import extend_json_model
 from seqlab.vocab.sentencepiece_models import (
@@ -108,6 +114,11 @@ def extend_tokenizer(
         extended.init_kwargs[STOCK_SIZE] = original.init_kwargs.get(STOCK_SIZE, new_ids.start)
     if model is not None:
         rowless = len(original) - rows_in_use(model, original)
+        if new_ids and rows_marked_in_use(model) > new_ids.start:
+            notify(
+                "This model was extended before, with another tokenizer, and those rows start afresh. "
+                "To keep what they learned, give it the extended tokenizer."
+            )
         grow_embeddings(model, range(new_ids.start - rowless, new_ids.stop))
         if rowless:
             notify(
