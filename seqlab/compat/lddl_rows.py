@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ..shards.layout import ShardFile
+from ..shards.reading import Cursor
 
 # %% ../../nbs/compat/lddl_rows.ipynb #98a5d3c2
 @dataclass(frozen=True)
@@ -48,14 +49,18 @@ class Deal:
         return files, self.rows * reader // readers, self.rows * (reader + 1) // readers
 
 # %% ../../nbs/compat/lddl_rows.ipynb #f196c296
+_FEWEST_ARRIVING = 32
+
+
 def shuffled(
     tables: Iterable[pa.Table], *, quota: int, size: int, warmup_factor: int, chance: random.Random
 ) -> Iterator[pa.Table]:
     """`quota` of the rows of `tables`, in the order that LDDL's buffer gives them."""
     held: list[pa.Table] = []
     slots, yielded, capacity = list[int](), 0, min(size, warmup_factor)
-    for table in tables:
-        pool, leaving = pa.concat_tables([*held, table]), []
+    cursor = Cursor(tables)
+    while arriving := cursor.take(max(size, _FEWEST_ARRIVING)):  # each round copies the whole buffer
+        pool, leaving = pa.concat_tables([*held, *arriving]), []
         slots = list(range(len(slots)))
         for row in range(len(slots), len(pool)):
             if len(slots) < capacity:

@@ -17,13 +17,16 @@ from .passages import NO_LABEL, EncoderTokens, Flags, Framed, Ints, Passages
 
 # %% ../../nbs/objectives/masks.ipynb #dda928a6
 def _choose(candidates: Flags, counts: Ints, random: np.random.Generator, word_starts: Flags | None) -> Flags:
-    keys = random.random(candidates.shape)
+    rows, width = candidates.shape
+    # The column in the low bits breaks ties, and 32-bit keys sort twice as fast as floats.
+    keys = random.integers(2**32, size=(rows, width), dtype=np.uint32) << width.bit_length()
+    keys |= np.arange(width, dtype=np.uint32)
     if word_starts is not None:
         word_starts[:, 1:] |= ~candidates[:, :-1]
-        first_piece = np.maximum.accumulate(word_starts * np.arange(keys.shape[1]), axis=1)
+        first_piece = np.maximum.accumulate(word_starts * np.arange(width), axis=1)
         keys = np.take_along_axis(keys, first_piece, axis=1)
-    keys = np.where(candidates, keys, np.inf)
-    limit = np.take_along_axis(np.sort(keys, axis=1), counts[:, None] - 1, axis=1)
+    keys[~candidates] = 2**32 - 1
+    limit = np.sort(keys, axis=1)[np.arange(rows), counts - 1, None]
     if word_starts is None:
         return (keys <= limit) & candidates
     within, straddling = keys < limit, (keys == limit) & candidates
@@ -36,12 +39,13 @@ def hide(
     rows: Framed, chosen: Flags, tokens: EncoderTokens, shares: tuple[float, ...], random: np.random.Generator
 ) -> Framed:
     """`rows` with labels where `chosen`, and those tokens masked, replaced or kept in these `shares`."""
-    originals = rows.ids[chosen]
-    fate = random.random(len(originals))
-    drawn = tokens.replacements[random.integers(len(tokens.replacements), size=len(originals))]
-    ids = rows.ids.copy()
-    ids[chosen] = np.where(fate < shares[0], tokens.mask, np.where(fate < sum(shares[:2]), drawn, originals))
-    return rows._replace(ids=ids, labels=np.where(chosen, rows.ids, NO_LABEL))
+    places, ids, labels = np.flatnonzero(chosen), rows.ids.copy(), np.full(rows.ids.shape, NO_LABEL)
+    fate = random.random(len(places))
+    labels.ravel()[places] = ids.take(places)
+    ids.ravel()[places.compress(fate < shares[0])] = tokens.mask
+    replaced = places.compress((fate >= shares[0]) & (fate < shares[0] + shares[1]))
+    ids.ravel()[replaced] = tokens.replacements[random.integers(len(tokens.replacements), size=len(replaced))]
+    return rows._replace(ids=ids, labels=labels)
 
 # %% ../../nbs/objectives/masks.ipynb #872fe3ca
 _BLOCK_ROWS = 1024
@@ -74,7 +78,7 @@ class Masking:
         """`rows` with masks, unless they have them. `counts` sets each row's quota in place of the rate."""
         if rows.labels is not None:
             return rows
-        candidates = (rows.in_first | rows.in_second) & tokens.is_text[rows.ids]
+        candidates = (rows.in_first | rows.in_second) & tokens.is_text.take(rows.ids)
         if counts is None:
             counts = (candidates.sum(axis=1) * self.rate + random.random(len(candidates))).astype(np.int64)
         word_starts = tokens.starts_word[rows.ids] if self.whole_words else None

@@ -48,25 +48,33 @@ class EncoderTokens:
     replacements: Ints  # the ids that may be drawn in place of a token
 
 # %% ../../nbs/objectives/passages.ipynb #d5509f34
+_CLS, _FIRST, _SEP, _SECOND, _LAST_SEP, _PAD = _PARTS = range(6)
+
+
 class Framed(NamedTuple):
     """Rows with their special tokens, padded on the right."""
 
     ids: Ints
     lengths: Ints
-    in_first: Flags  # the text of A
-    in_second: Flags  # the text of B
+    parts: NDArray[np.int8]  # which of `_PARTS` each place is in
     labels: Ints | None
 
     @property
+    def in_first(self) -> Flags:
+        return self.parts == _FIRST
+
+    @property
+    def in_second(self) -> Flags:
+        return self.parts == _SECOND
+
+    @property
     def real(self) -> Flags:
-        return np.arange(self.ids.shape[1]) < self.lengths[:, None]
+        return self.parts != _PAD
 
     @property
     def segments(self) -> Ints:
         """1 on B and on the separator that follows it."""
-        segments = self.in_second.copy()
-        segments[:, 1:] |= self.in_second[:, :-1]
-        return segments.astype(np.int64)
+        return (self.in_second | (self.parts == _LAST_SEP)).astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,22 +101,27 @@ class Passages:
 
     def frame(self, tokens: EncoderTokens, *, alignment: int = 1) -> Framed:
         """The rows as one array, whose width is a multiple of `alignment`."""
-        lengths, first = self.lengths, self.spans[:, 1:2] - self.spans[:, :1]
-        columns = np.arange(-(-lengths.max(initial=2) // alignment) * alignment)
-        before = columns <= first
-        in_first = before & (columns > 0)
-        in_second = (columns > first + 1) & (columns < lengths[:, None] - 1)
-        places = np.where(before, self.spans[:, :1] - 1, self.spans[:, 2:3] - first - 2) + columns
-        text, rows = in_first | in_second, np.arange(len(self))
+        lengths, sizes = self.lengths, np.ones((len(self), len(_PARTS)), dtype=np.int64)
+        shape = len(self), -(-lengths.max(initial=2) // alignment) * alignment
+        text = slice(_FIRST, _SECOND + 1, 2)
+        sizes[:, text] = self.spans[:, 1::2] - self.spans[:, ::2]
+        sizes[:, _LAST_SEP], sizes[:, _PAD] = sizes[:, _SECOND] > 0, shape[1] - lengths
+        starts = sizes.cumsum().reshape(sizes.shape) - sizes  # in the flattened result
+        shifts = -starts
+        shifts[:, text] += self.spans[:, ::2]
+        parts = np.tile(np.array(_PARTS, np.int8), len(self)).repeat(sizes.ravel())
+        places = shifts.repeat(sizes.ravel()) + np.arange(len(parts))
 
-        def gather(values: Ids, elsewhere: int) -> Ints:
-            return np.where(text, values.take(places, mode="clip"), np.int64(elsewhere))
+        def gather(values: Ids, cls: int, sep: int, pad: int) -> Ints:
+            found = values.take(places, mode="clip").astype(np.int64)
+            found[parts == _PAD], found[starts[:, _CLS]] = pad, cls
+            found[starts[:, _SEP]] = found[starts[:, _PAD] - 1] = sep
+            return found.reshape(shape)
 
-        ids = gather(self.ids, tokens.pad)
-        ids[:, 0] = tokens.cls
-        ids[rows, first[:, 0] + 1] = ids[rows, lengths - 1] = tokens.sep
-        labels = None if self.labels is None else gather(self.labels, NO_LABEL)
-        return Framed(ids, lengths, in_first, in_second, labels)
+        labels = None if self.labels is None else gather(self.labels, NO_LABEL, NO_LABEL, NO_LABEL)
+        return Framed(
+            gather(self.ids, tokens.cls, tokens.sep, tokens.pad), lengths, parts.reshape(shape), labels
+        )
 
 # %% ../../nbs/objectives/passages.ipynb #76e52138
 def word_cut(ids: Ids, start: int, end: int, starts_word: Flags) -> int:

@@ -49,12 +49,13 @@ def damaged(path: Path, problem: object) -> InputError:
 @contextmanager
 def open_shard(path: Path) -> Iterator[pq.ParquetFile]:
     """The file at `path`, to be read a page at a time. A fault in it is reported under its name."""
+    faults = OSError, pa.ArrowException  # a reader left open is closed at exit, when `pa` may be gone
     try:
         with pq.ParquetFile(
             path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
         ) as file:
             yield file
-    except (OSError, pa.ArrowException) as error:
+    except faults as error:
         raise damaged(path, str(error).strip().rstrip(".")) from None
 
 

@@ -41,7 +41,7 @@ from seqlab.shards.layout import (
     read_manifest,
     vocabulary_digest,
 )
-from .parts import Recipe, whole_file, write_part, write_shard
+from .parts import Recipe, end_with, whole_file, write_part, write_shard
 from .tokenizing import encoder_tokens, vocabulary_pieces
 from ..vocab.saving import save_tokenizer
 
@@ -124,8 +124,8 @@ def _run(executor: Executor, jobs: Iterable[_Job], workers: int, bar: tqdm) -> i
 def _local_executor(workers: int) -> Executor:
     if workers == 1:
         return ThreadPoolExecutor(1)
-    # The timeout ends workers whose parent was killed.
-    return loky.ProcessPoolExecutor(workers, timeout=20, env={"TOKENIZERS_PARALLELISM": "false"})
+    one_thread = {"TOKENIZERS_PARALLELISM": "false"}
+    return loky.ProcessPoolExecutor(workers, initializer=end_with, initargs=(os.getpid(),), env=one_thread)
 
 
 @contextmanager
@@ -153,7 +153,8 @@ _SHARD_ROWS = 2**18
 
 def _accounts(parts: list[Path]) -> tuple[Ints, dict[str, Any], dict[str, str]]:
     """Every block as its part, index, bin and rows; the totals; and where each kind of drop began."""
-    blocks, counts, dropped, first = [np.empty((0, 4), np.int64)], Counter[str](), Counter[str](), {}
+    blocks, counts, dropped = [np.empty((0, 4), np.int64)], Counter[str](), Counter[str]()
+    first: dict[str, str] = {}
     for number, part in enumerate(parts):
         account = json.loads(part.with_suffix(".json").read_bytes())
         rows = [(number, index, *block) for index, block in enumerate(account["blocks"])]

@@ -23,6 +23,7 @@ from ..notices import notify
 from .pairs import EncodedPairs, Pair, encode_pairs, read_pairs
 from ..text.preparation import prepare_text
 from ..training.contract import Output, Task
+from ..vocab.embeddings import catch_up_embeddings
 from ..vocab.extension import extend_tokenizer
 from ..vocab.languages import decoder_inputs
 
@@ -68,6 +69,7 @@ class TextToText(Task):
         self, train: Dataset, valid: Dataset | None, limits: dict[str, int], added: list[str]
     ) -> None:
         """Tokenize the corpora and fill in the report."""
+        catch_up_embeddings(self.model, self.tokenizer)
         rows = self.model.get_input_embeddings().num_embeddings
         # bart-large-cnn has no row for its last token, the mask, which no text is given.
         if len(self.tokenizer) - (self.tokenizer.mask_token_id == rows) > rows:

@@ -20,9 +20,9 @@ from ..text.sources import line_batches
 from .codes import code_format, language_codes, new_codes
 from seqlab.vocab.embeddings import (
     STOCK_SIZE,
+    catch_up_embeddings,
     grow_embeddings,
     mark_rows_in_use,
-    rows_in_use,
     rows_marked_in_use,
 )
 from .encoding import encode_texts
@@ -113,18 +113,14 @@ def extend_tokenizer(
     if new_ids:
         extended.init_kwargs[STOCK_SIZE] = original.init_kwargs.get(STOCK_SIZE, new_ids.start)
     if model is not None:
-        rowless = len(original) - rows_in_use(model, original)
+        catch_up_embeddings(model, original)
         if new_ids and rows_marked_in_use(model) > new_ids.start:
             notify(
                 "This model was extended before, with another tokenizer, and those rows start afresh. "
                 "To keep what they learned, give it the extended tokenizer."
             )
-        grow_embeddings(model, range(new_ids.start - rowless, new_ids.stop))
-        if rowless:
-            notify(
-                f"Gave the model rows for the {counted(rowless, 'token')} added to this tokenizer earlier."
-            )
-        if new_ids or rowless:
+        grow_embeddings(model, new_ids)
+        if new_ids:
             mark_rows_in_use(model, len(extended))
     _announce(original, extended, new_ids, spared)
     return extended

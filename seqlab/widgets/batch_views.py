@@ -34,12 +34,14 @@ class Spelling:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer, self.special = tokenizer, special_tokens(tokenizer)
         self._byte_level = tokenizer.convert_tokens_to_string(["a", "Ġb"]) == "a b"
-        self._added = set(tokenizer.added_tokens_decoder)
+        self._added = set(tokenizer.added_tokens_encoder)
         self.of = cache(self._spell)
 
     def _spell(self, index: int) -> str:
-        piece = self._tokenizer.convert_ids_to_tokens(index) or f"id {index}"
-        if self._byte_level and index not in self._added and _BYTES.keys() >= set(piece):
+        return self.of_piece(self._tokenizer.convert_ids_to_tokens(index) or f"id {index}")
+
+    def of_piece(self, piece: str) -> str:
+        if self._byte_level and piece not in self._added and _BYTES.keys() >= set(piece):
             piece = bytes(map(_BYTES.__getitem__, piece)).decode(errors="backslashreplace").replace(" ", "▁")
         return piece.replace("\n", "↵")
 
@@ -154,7 +156,8 @@ def guess_table(batch: Batch, row: int, guesses: Guesses, spelling: Spelling) ->
             "" if labels[position] == NO_LOSS else spelling.of(labels[position]),
             Html(
                 "&emsp;".join(
-                    f"{as_html(piece)}&nbsp;<small>{chance:.0%}</small>" for piece, chance in pieces
+                    f"{as_html(spelling.of_piece(piece))}&nbsp;<small>{chance:.0%}</small>"
+                    for piece, chance in pieces
                 )
             ),
         )

@@ -101,9 +101,11 @@ class Worker(Watcher):
         finally:
             with self._handover:
                 self.active = False
-            self._act()
-            self._tell("ended")
-            self.ended.set()
+            try:
+                self._act()
+                self._tell("ended")
+            finally:  # even if a second interrupt falls in the last drawing
+                self.ended.set()
 
     def _act(self) -> None:
         while self._actions:
