@@ -93,6 +93,10 @@ def validation_loss(task: Task) -> float:
 def measure(job: Job, side: str, data: Path, updates: int) -> dict[str, float]:
     task = job.task(data)
     task.report.valid = None  # neither side validates on the clock
+    # Trainer sorts up to 50 batches at a time, longest first. Part of such a group would be a biased sample.
+    rows = sum(map(len, task.updates(batch_tokens=4096, seed=0, epoch=0)))
+    group = max(1, min(50, rows // (4 * job.rows_per_update)))
+    updates = max(1, round(updates / group)) * group
     with TemporaryDirectory() as folder:
         if side == "seqlab":
             tokens, seconds = time_seqlab(job, task, folder, updates)
@@ -100,7 +104,12 @@ def measure(job: Job, side: str, data: Path, updates: int) -> dict[str, float]:
             tokens, seconds = time_trainer(job, task, folder, updates, by_whole_row=side == "trainer+")
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
-    figures = {"real tokens": tokens, "seconds": seconds, "tokens a second": tokens / seconds}
+    figures = {
+        "updates": updates,
+        "real tokens": tokens,
+        "seconds": seconds,
+        "tokens a second": tokens / seconds,
+    }
     return figures | {"peak GB": peak / 1e9, "validation loss": validation_loss(task)}
 
 
@@ -125,8 +134,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA", "../shared/data"))
-    # Trainer sorts 50 batches at a time, longest first, so any other number would give it a biased sample.
-    parser.add_argument("--updates", type=int, default=50, help="a multiple of 50 (default: 50)")
+    parser.add_argument("--updates", type=int, default=50, help="rounded to Trainer's groups (default: 50)")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--side", choices=["seqlab", *PEERS], help="time one side in this process")
     options = parser.parse_args()

@@ -87,7 +87,7 @@ def test_mistaken_arguments(tmp_path, monkeypatch):
     Path(file := str(tmp_path / "a.txt")).write_text("short\n" * 10)
     with pytest.raises(sl.InputError, match="Did you mean 'paragraph'"):
         sl.read_documents(file, by="paragraphs")
-    with pytest.raises(sl.InputError, match="names a file"):
+    with pytest.raises(sl.InputError, match="is a path"):
         sl.read_documents([file])
     with pytest.raises(sl.InputError, match="put it in a list"):
         sl.read_documents("One.\nTwo.")

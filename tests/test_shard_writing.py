@@ -217,3 +217,50 @@ def test_roberta_trains_on_its_shards_from_the_command_line(tmp_path):
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(sl.InputError, match=message):
         write(tmp_path, **options)
+
+
+def test_shards_of_an_extended_tokenizer_continue_the_stock_model(tmp_path):
+    stock = sl.MaskedLM(config_of("bert"), TEXTS, tokenizer=TOKENIZER, extend=False)
+    for part in (stock.model, stock.tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    texts = ["ɓa aɓa. the ŋ dog."] * 9
+    extended = sl.extend_tokenizer(tmp_path / "model", texts)
+    task = sl.MaskedLM(tmp_path / "model", write(tmp_path / "shards", texts, tokenizer=extended))
+    assert len(task.tokenizer) == task.model.config.vocab_size == len(extended) > len(TOKENIZER)
+    assert task.model(**next(task.batches())).loss.isfinite()
+
+
+def test_subfolders_are_checked_and_single_passages_are_not_taken_for_pairs(tmp_path):
+    for name in ("a", "b"):
+        write(tmp_path / name, max_length=32, next_sentence=False, shards=2)
+    assert not next(iter(sl.ShardLoader(tmp_path, tokenizer=TOKENIZER, batch_size=8))).keys() & {
+        "next_sentence_label"
+    }
+    (tmp_path / "b/shard-1.parquet").unlink()
+    with pytest.raises(sl.InputError, match=r"b.shard-1\.parquet: the manifest lists"):
+        sl.ShardLoader(tmp_path, tokenizer=TOKENIZER, batch_size=8)
+    (tmp_path / "c/.unfinished").mkdir(parents=True)
+    with pytest.raises(sl.InputError, match="unfinished"):
+        sl.ShardLoader(tmp_path, tokenizer=TOKENIZER, batch_size=8)
+
+
+def test_one_sentence_a_line_is_pointed_out(tmp_path, capsys):
+    lines = ["the dog."] * 50
+    write(tmp_path, lines)
+    assert "100% of the pairs are random" in capsys.readouterr().err
+    task = sl.MaskedLM(config_of("bert"), lines, tokenizer=TOKENIZER, next_sentence=True)
+    assert "100% of the pairs are random" in repr(task.report)
+
+
+def test_numpy_numbers_are_stored_as_they_are(tmp_path):
+    write(tmp_path, max_length=np.int64(32), short_rate=np.float32(0.5), seed=np.int64(3))
+    assert json.loads((tmp_path / "manifest.json").read_text())["options"]["short_rate"] == 0.5
+    assert sl.MaskedLM(config_of("bert"), tmp_path, seed=np.int64(1)).report.read > 100
+
+
+def test_shards_may_lie_beside_their_text(tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("\n".join(TEXTS))
+    for _ in range(2):
+        write(tmp_path / "shards", tmp_path)
+    assert "already holds" in capsys.readouterr().err
+    assert len(sl.read_documents(tmp_path)) == len(TEXTS)

@@ -102,10 +102,11 @@ def add_shards(commands: Commands) -> None:
 def _masked_lm(arguments: Namespace) -> int:
     """Train an encoder to fill masks, on documents or shards."""
     from seqlab.pretrained import load_config
+    from seqlab.shards.layout import is_shard_folder
 
     def corpus(names: list[str]) -> Any:
-        reading = given(arguments, *READING)
-        return sl.read_documents(as_source(names), **reading) if reading else as_source(names)
+        source = as_source(names)
+        return source if is_shard_folder(source) else sl.read_documents(source, **given(arguments, *READING))
 
     model = load_config(arguments.model) if "from_config" in arguments else arguments.model
     valid = corpus(arguments.valid) if "valid" in arguments else None

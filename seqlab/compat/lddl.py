@@ -87,7 +87,9 @@ class _Samples(IterableDataset[Any]):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, worker = int(self.epoch), getattr(get_worker_info(), "id", 0)
+        return self._rows(int(self.epoch), getattr(get_worker_info(), "id", 0))
+
+    def _rows(self, epoch: int, worker: int) -> Iterator[Any]:
         seed = self.seed + (epoch * self.deal.ranks + self.rank) * self.deal.workers + worker
         cursor = Cursor(self._tables(epoch, worker, seed))
         masks = np.random.default_rng([self.seed, epoch, self.rank, worker, self.bin_id])
@@ -239,6 +241,7 @@ def get_bert_pretrain_data_loader(
     """
     for name, value in {"local_rank": local_rank, "base_seed": base_seed, "start_epoch": start_epoch}.items():
         require_whole_number(name, value, least=0)
+    base_seed, start_epoch = int(base_seed), int(start_epoch)  # `random` refuses NumPy's
     require_whole_number("shuffle_buffer_size", shuffle_buffer_size)
     require_whole_number("shuffle_buffer_warmup_factor", shuffle_buffer_warmup_factor)
     require_whole_number("sequence_length_alignment", sequence_length_alignment)

@@ -102,11 +102,20 @@ _TABLES = {".csv", ".tsv", ".xlsx"}
 _PACKED = {".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".arrow", ".docx", ".pdf"}
 
 
+_SHARD_MARKS = (".num_samples.json", ".unfinished")
+
+
 def _files_in(folder: Path) -> list[Path]:
+    # Shards may have been written beside the text that they come from.
+    shards = {path.parent for mark in _SHARD_MARKS for path in folder.glob(f"*/**/{mark}")}
+    for each in sorted(shards):
+        notify(f"{folder}: passed over the shards in {each.relative_to(folder)}.")
     files = [
         path
         for path in sorted(folder.rglob("*"))
-        if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if not path.is_dir()
+        and shards.isdisjoint(path.parents)
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
     if others := [path.name for path in files if path.suffix.lower() not in _READ_IN_FOLDERS]:
         notify(f"{folder}: passed over {counted(len(others), 'file')} of other kinds: {excerpt(others)}.")
@@ -161,8 +170,8 @@ def _documents(source: Source, by: str, column: _TextColumn, encoding: str) -> I
             for path in items
             for each in _path_documents(Path(path).expanduser(), by, column, encoding)
         )
-    if isinstance(first, str) and os.path.isfile(first):  # noqa: PTH113 (Path.is_file raises on a long text)
-        raise InputError(f"{first!r} names a file, but strings in a list are text. Make each a pathlib.Path.")
+    if isinstance(first, str) and first.strip("./") and os.path.exists(first):  # noqa: PTH110 (Path raises on a long text)
+        raise InputError(f"{first!r} is a path, but strings in a list are text. Make each a pathlib.Path.")
     return (_document(item, source_name(source), row) for row, item in enumerate(items, 1))
 
 

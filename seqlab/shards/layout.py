@@ -141,7 +141,10 @@ class ShardFolder:
 
     @property
     def has_pairs(self) -> bool:
-        return self.manifest is None or bool(self.manifest["options"]["next_sentence"])
+        if self.manifest:
+            return bool(self.manifest["options"]["next_sentence"])
+        with open_shard(next(file.path for files in self.bins for file in files if file.rows)) as file:
+            return any(next(file.iter_batches(64, columns=["B"]))["B"].to_pylist())
 
     def digest(self) -> str:
         """By which a resumed run knows its data."""
@@ -199,12 +202,14 @@ def _balanced_only(folder: Path, paths: list[Path]) -> list[Path]:
 def open_folder(folder: str | os.PathLike[str]) -> ShardFolder:
     """The shards in `folder` and its subfolders."""
     path = Path(folder).expanduser().absolute()
-    manifest = read_manifest(path) if path.is_dir() else None
-    if manifest is None and (path / UNFINISHED).exists():
-        raise InputError(f"The shards in {path} are unfinished. Repeat the call or command that began them.")
+    for begun in (each.parent for each in path.rglob(UNFINISHED)):
+        if read_manifest(begun) is None:
+            raise InputError(f"The shards in {begun} are unfinished. Repeat the call that began them.")
     files = [_describe(each) for each in _balanced_only(path, _parquet_files(path))]
-    if manifest:
-        _check_listed(path, files, manifest["files"])
+    manifests = {each.parent: read_manifest(each.parent) for each in path.rglob(MANIFEST)}
+    for part, listed in manifests.items():
+        if listed:
+            _check_listed(part, [file for file in files if file.path.is_relative_to(part)], listed["files"])
     if not any(file.rows for file in files):
         raise InputError(
             f"{path} is not a folder of Parquet shards with rows. Make one with sl.write_shards."
@@ -215,4 +220,4 @@ def open_folder(folder: str | os.PathLike[str]) -> ShardFolder:
             raise InputError(
                 f"{file.path} lacks the column {missing[0]!r} that these shards need. Move it away."
             )
-    return ShardFolder(path, _by_bin(path, files), manifest)
+    return ShardFolder(path, _by_bin(path, files), manifests.get(path))

@@ -187,7 +187,12 @@ def write_part(path: Path, number: int, texts: Sequence[Document], recipe: Recip
     unknown = int(np.count_nonzero(documents.ids == tokenizer.unk_token_id))
     account = {
         "blocks": blocks,
-        "counts": {"documents": len(texts), "tokens": len(documents.ids), "unknown_tokens": unknown},
+        "counts": {
+            "documents": len(texts),
+            "tokens": len(documents.ids),
+            "unknown_tokens": unknown,
+            "random_pairs": int(passages.is_random.sum()),
+        },
         "dropped": {reason: len(each) for reason, each in dropped.items()},
         "first_dropped": {
             reason: f"{each[0].file} line {each[0].line}".strip() for reason, each in dropped.items()

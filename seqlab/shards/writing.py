@@ -30,6 +30,7 @@ from ..corpora.sources import Source
 from ..errors import InputError, require_whole_number
 from ..notices import counted, notify
 from ..objectives.masks import Masking
+from ..objectives.next_sentence import too_few_true_pairs
 from ..objectives.passages import Ints
 from ..pretrained import TokenizerSource, load_tokenizer
 from seqlab.shards.layout import (
@@ -66,7 +67,7 @@ def _partitions(documents: Iterable[Document]) -> Iterator[list[Document]]:
 
 
 def _hash(*values: object) -> str:
-    return xxh3_64_hexdigest(json.dumps(values, default=int).encode())
+    return xxh3_64_hexdigest(json.dumps(values, default=np.generic.item).encode())
 
 
 def _named_parts(documents: Iterable[Document], job: str) -> Iterator[tuple[str, list[Document]]]:
@@ -194,7 +195,7 @@ def _publish(folder: Path, made: Path, vocabulary: Path, manifest: dict[str, Any
     shutil.copytree(vocabulary, folder / TOKENIZER, dirs_exist_ok=True)
     for name, record in {".num_samples.json": manifest["files"], MANIFEST: manifest}.items():
         with whole_file(folder / name) as file:
-            file.write(json.dumps(record, indent=1, default=int).encode())
+            file.write(json.dumps(record, indent=1, default=np.generic.item).encode())
 
 
 def _announce(folder: Path, manifest: dict[str, Any], first_dropped: dict[str, str]) -> None:
@@ -211,6 +212,8 @@ def _announce(folder: Path, manifest: dict[str, Any], first_dropped: dict[str, s
         lines.append(f"No rows were left for {counted(empty, 'file')}.")
     if manifest["options"]["next_sentence"] and counts["documents"] - sum(counts["dropped"].values()) == 1:
         lines.append("There is only one document, so random sentences come from it too.")
+    if remark := too_few_true_pairs(counts["random_pairs"], sum(sizes)):
+        lines.append(remark)
     notify("\n  ".join(lines))
 
 # %% ../../nbs/shards/writing.ipynb #95a9f7bd

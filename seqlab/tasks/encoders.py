@@ -76,7 +76,7 @@ def load_encoder(
     """`model` with its weights, which are new if it is a config."""
     auto_class = AutoModelForPreTraining if next_sentence else AutoModelForMaskedLM
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))
         if isinstance(model, PreTrainedConfig):
             return auto_class.from_config(_fitted(model, tokenizer), dtype=torch.float32).eval()
         return load_model(model, auto_class, tokenizer)[0]

@@ -29,7 +29,7 @@ from ..objectives.masks import Masking
 from ..objectives.passages import Passages
 from ..pretrained import ModelSource, TokenizerSource, load_tokenizer
 from ..shards.layout import TOKENIZER, ShardFolder, is_shard_folder, open_folder
-from ..shards.tokenizing import encoder_tokens
+from ..shards.tokenizing import encoder_tokens, vocabulary_pieces
 from seqlab.tasks.encoders import (
     encoder_config,
     has_next_sentence_head,
@@ -41,6 +41,7 @@ from .masked_rows import DocumentRows, ShardRows
 from ..text.preparation import prepare_text
 from ..training.contract import Inputs, Task, TokenLoss
 from ..training.token_loss import Loss, loss_from_logits
+from ..vocab.embeddings import catch_up_embeddings, rows_in_use
 from ..vocab.encoding import decode_texts
 from ..vocab.extension import extend_tokenizer
 
@@ -54,7 +55,11 @@ def _as_corpus(source: Source) -> Dataset | ShardFolder:
 
 def _own_tokenizer(config: PreTrainedConfig, shards: list[ShardFolder], is_new: bool) -> TokenizerSource:
     stored = next((each.path / TOKENIZER for each in shards if each.manifest), None)
-    if source := (stored if is_new else None) or config.name_or_path or stored:
+    if stored and config.name_or_path and not is_new:
+        own, theirs = load_tokenizer(config.name_or_path), load_tokenizer(stored)
+        extends_own = vocabulary_pieces(theirs)[: len(own)] == vocabulary_pieces(own)
+        return theirs if extends_own else own
+    if source := stored or config.name_or_path:
         return source
     raise InputError("This model does not come from a name or folder. Pass its tokenizer as tokenizer=.")
 
@@ -141,6 +146,8 @@ class MaskedLM(Task):
         self.report.tokens_added = added
         if isinstance(corpora[0], ShardFolder):
             self._check_shards(corpora[0])
+        elif extend and shards:
+            self.report.notes.append("The tokenizer is not extended, as the validation shards are tokenized.")
         rows = self._train.rows
         self.default_batch_tokens = default_batch_tokens(int(rows * self._train.mean_length), rows)
         if self.report._remarks() or (self.report.valid and self.report.valid._remarks()):
@@ -159,7 +166,8 @@ class MaskedLM(Task):
             raise InputError(
                 f"max_length={max_length} is more than this model's {self._most} positions. Lower it."
             )
-        if size > (rows := self.model.get_input_embeddings().num_embeddings):
+        rows = self.model.get_input_embeddings().num_embeddings
+        if rows_in_use(self.model, self.tokenizer) > rows:
             raise InputError(
                 f"The tokenizer has {size} tokens and the model only {rows} embeddings. "
                 "Pass model= to extend_tokenizer, so that both grow."
@@ -168,6 +176,8 @@ class MaskedLM(Task):
             self.default_lr = pretraining_lr(self.model)
         elif texts:
             self.tokenizer = extend_tokenizer(self.tokenizer, texts, model=self.model)
+        else:
+            catch_up_embeddings(self.model, self.tokenizer)
         return self.tokenizer.convert_ids_to_tokens(list(range(size, len(self.tokenizer))))
 
     def _fix(self, seed: int, rows: Passages, part: int) -> Passages:

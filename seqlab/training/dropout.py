@@ -27,6 +27,13 @@ class _Drop(torch.autograd.Function):
         (keep,) = ctx.saved_tensors
         return keep.to(gradient.dtype).mul_(gradient).mul_(ctx.scale), None, None
 
+# %% ../../nbs/training/dropout.ipynb #9a09a13d
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    least = torch.finfo(dtype).min  # minus infinity would turn a wholly masked row into NaN
+    if mask.dtype == torch.bool:
+        return torch.where(mask, 0, least).to(dtype)
+    return mask.to(dtype) if mask.requires_grad else mask.to(dtype).clamp(min=least)
+
 # %% ../../nbs/training/dropout.ipynb #675937a4
 class FastDropout(TorchFunctionMode):
     """Within this block, dropout on CPU tensors draws from a generator seeded with `seed`."""
@@ -40,7 +47,33 @@ class FastDropout(TorchFunctionMode):
     ) -> Any:
         if func is torch.nn.functional.dropout:
             return self._dropout(*args, **kwargs or {})
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs or {})
         return func(*args, **kwargs or {})
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if not (dropout_p and query.is_cpu) or enable_gqa:
+            return torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+        factor = query.shape[-1] ** -0.5 if scale is None else scale
+        scores = (query if factor == 1 else query * factor) @ key.mT
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        if attn_mask is not None:
+            scores += _as_bias(attn_mask, scores.dtype)
+        return self._dropout(scores.softmax(dim=-1), dropout_p) @ value
 
     def _dropout(
         self, values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
