@@ -7,32 +7,37 @@ __all__ = ['extend_tokenizer']
 
 # %% ../../nbs/vocab/extension.ipynb #35dab58f
 import copy
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformers import M2M100Tokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..errors import InputError
+from ..errors import InputError, require_whole_number, unknown_name
 from ..markup import visible
 from ..notices import counted, notify
 from ..pretrained import TokenizerSource, load_tokenizer
 from ..text.sources import line_batches
 from .codes import code_format, language_codes, new_codes
 from seqlab.vocab.embeddings import (
+    ORIGINS,
     STOCK_SIZE,
     catch_up_embeddings,
     grow_embeddings,
     mark_rows_in_use,
     rows_marked_in_use,
+    token_origins,
 )
 from .encoding import encode_texts
 from .json_models import extend_json_model
+from .merges import WordWeights
 from seqlab.vocab.sentencepiece_models import (
     SentencePieceTokenizer,
     extend_sentencepiece,
     generic_m2m100,
     ignores_users_tokens,
 )
+from .subwords import add_subwords
 
 # %% ../../nbs/vocab/extension.ipynb #e45e45e5
 _UNSPELLABLE = frozenset(" \0▁")  # SentencePiece writes a space as ▁, and cannot store NUL
@@ -63,6 +68,19 @@ def _add_codes(tokenizer: PreTrainedTokenizerBase, codes: list[str]) -> PreTrain
         tokenizer.lang_code_to_id.update(language_codes(tokenizer))
     return tokenizer
 
+
+def _check_related(tokenizer: PreTrainedTokenizerBase, related: Mapping[str, str], wanted: list[str]) -> None:
+    known = language_codes(tokenizer)
+    if not isinstance(related, Mapping):
+        raise InputError('related= maps a new code to a known one, as in {"bkw_Latn": "lin_Latn"}.')
+    if related and not code_format(tokenizer):
+        raise InputError("This model has no language codes, so leave out related=.")
+    for code, model_code in related.items():
+        if code not in wanted:
+            raise unknown_name("new language", code, wanted)
+        if model_code not in known:
+            raise unknown_name("related language", model_code, known)
+
 # %% ../../nbs/vocab/extension.ipynb #05585df2
 def _listed(tokens: list[str], most: int = 20) -> str:
     shown = " ".join(visible(token) for token in tokens[:most])
@@ -90,22 +108,43 @@ def extend_tokenizer(
     texts: Iterable[Any],
     model: PreTrainedModel | None = None,
     languages: Iterable[str] = (),
+    subwords: int = 0,
+    *,
+    related: Mapping[str, str] | None = None,
 ) -> PreTrainedTokenizerBase:
     """A new tokenizer that loses nothing of `texts` and knows the codes in `languages`.
 
     `texts` is read once: a string, strings, pairs or a dataset. A loaded `model` is resized in place.
     The given tokenizer is left as it is. Families without language codes ignore `languages`.
+
+    subwords: how many pieces of words to learn, from the lines that the tokenizer cuts badly.
+    related: for a new language's code, a known code whose embedding it starts from.
     """
     if model is not None and not hasattr(model, "get_input_embeddings"):
         raise InputError(
             f"model= is resized in place, so it must be a loaded model, not {type(model).__name__}. "
             "Load it with from_pretrained first."
         )
-    original = load_tokenizer(tokenizer)
-    codes = new_codes(original, languages)
-    extended, spared = _add_characters(original, line_batches(texts))
+    require_whole_number("subwords", subwords, least=0)
+    original, wanted = load_tokenizer(tokenizer), [languages] if isinstance(languages, str) else [*languages]
+    _check_related(original, related or {}, wanted)
+    codes, origins = new_codes(original, wanted), token_origins(original)
+    words, batches = WordWeights(original), line_batches(texts)
+    extended, spared = _add_characters(original, words.watch(batches) if subwords else batches)
+    if subwords:
+        extended, parts = add_subwords(extended, words.weights, subwords)
+        origins |= dict(zip(extended.convert_tokens_to_ids(list(parts)), parts.values(), strict=True))
+        if len(parts) < subwords:
+            notify(
+                f"Learned {len(parts):,} of the {subwords:,} subwords asked for. No more of them recur in "
+                "the lines that the tokenizer cuts badly."
+            )
     if codes:
         extended = _add_codes(extended, codes)
+        ids = language_codes(extended)
+        origins |= {ids[code]: [ids[like]] for code, like in (related or {}).items() if code in codes}
+    if origins:
+        extended.init_kwargs[ORIGINS] = json.dumps(list(origins.items()), separators=(",", ":"))
     # t5-small is published with this on, which deletes the space before a comma when decoding.
     extended.clean_up_tokenization_spaces = extended.init_kwargs["clean_up_tokenization_spaces"] = False
     last_code = max(language_codes(original).values(), default=0)  # M2M100 may not count its codes
@@ -119,7 +158,7 @@ def extend_tokenizer(
                 "This model was extended before, with another tokenizer, and those rows start afresh. "
                 "To keep what they learned, give it the extended tokenizer."
             )
-        grow_embeddings(model, new_ids)
+        grow_embeddings(model, new_ids, origins)
         if new_ids:
             mark_rows_in_use(model, len(extended))
     _announce(original, extended, new_ids, spared)
