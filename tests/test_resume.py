@@ -120,7 +120,7 @@ def test_another_folder_starts_from_the_initial_weights(new_task, assert_as_if_u
 
 
 def test_without_the_initial_weights_another_folder_is_refused(new_task, tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "_has_room", lambda model: False)
+    monkeypatch.setattr(snapshots, "_has_room", lambda size: False)
     task = new_task(valid=None)
     sl.train(task, tmp_path / "first", steps=1)
     with pytest.raises(sl.InputError, match="To continue on purpose"):

@@ -1,8 +1,11 @@
 """Small tasks for the tests of the loop, and ways to compare what it did to them."""
 
+from copy import deepcopy
+
 import numpy as np
 import torch
 import transformers as hf
+from tiny_encoders import tokenizer_of
 from tiny_models import LANGUAGES, PAIRS
 
 import seqlab as sl
@@ -41,6 +44,34 @@ def interrupt_at(step):
 
 def sgd(groups, lr):
     return torch.optim.SGD(groups, lr=lr)
+
+
+class NextToken(Task):
+    """A tiny Llama that learns random rows, in which two tokens are new."""
+
+    def __init__(self, *, tied=False):
+        torch.manual_seed(0)
+        self.tokenizer = deepcopy(tokenizer_of("roberta"))
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+        self.tokenizer.add_tokens(["<new>", "<newer>"])
+        config = hf.LlamaConfig(vocab_size=len(self.tokenizer), tie_word_embeddings=tied, **sizes)
+        self.model = hf.LlamaForCausalLM(config)
+        self.report = Report(read=12, tokens_added=["<new>", "<newer>"])
+
+    def count_updates(self, *, batch_tokens, seed, epoch):
+        return 3
+
+    def updates(self, *, batch_tokens, seed, epoch, start=0):
+        for position in range(start, 3):
+            ids = np.random.default_rng([seed, epoch, position]).integers(1, 50, (4, 9))
+            ids[:, 2:4] = len(self.tokenizer) - np.array([1, 2])
+            yield Batch({"text": input_side(ids, np.full(4, 9), labels=ids)}, lines=np.arange(4))
+
+    def losses(self, inputs, token_loss):
+        return {"token": token_loss({"input_ids": inputs["input_ids"]}, inputs["labels"].roll(-1, 1))[0]}
+
+    def describe(self):
+        return {}
 
 
 class TwoLosses(Task):

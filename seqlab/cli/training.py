@@ -49,12 +49,16 @@ def add_job(jobs: Commands, name: str, run: Callable[[Namespace], int]) -> Argum
     for keyword, (convert, description) in _TRAINING_FLAGS.items():
         training.add_argument(f"--{keyword.replace('_', '-')}", type=convert, help=description)
     training.add_argument("--gradient-checkpointing", action="store_true", help="trade time for memory")
+    training.add_argument(
+        "--lora", type=int, nargs="?", const=True, metavar="RANK", help="train adapters (default rank: 16)"
+    )
     return parser
 
 
 def train_task(task: Any, arguments: Namespace) -> int:
     """Train `task` as the flags say, and give the exit status."""
-    run = sl.train(task, arguments.output_dir, **given(arguments, *_TRAINING_FLAGS, "gradient_checkpointing"))
+    options = given(arguments, *_TRAINING_FLAGS, "gradient_checkpointing", "lora")
+    run = sl.train(task, arguments.output_dir, **options)
     print(run)
     if run.metrics:
         print(f"Model: {run.model_dir}")

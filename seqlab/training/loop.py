@@ -27,6 +27,7 @@ from .recording import Recorder
 from .resuming import claim, open_run
 from .run import Run
 from .settings import Request
+from .snapshots import remember_initial_weights
 from .updates import Updater, endless_updates, updater_for
 from .validation import anyone, validate, validations_since_best
 from .watching import Audience, Watcher, interrupt_sets
@@ -117,6 +118,7 @@ def run_training(
             set_aside_damaged(path / "checkpoints")
         processes().wait_for_everyone()
         run, settings, stored = open_run(task, path, request)
+        remember_initial_weights(task, lora=bool(settings.lora), copy=processes().num_processes == 1)
         updater = stack.enter_context(updater_for(task, settings))
         processes().wait_for_everyone()  # all have read the folder before the first writes to it
         recorder = Recorder(run, updater)
@@ -152,6 +154,7 @@ def train(
     micro_batch_tokens: int | None = None,
     precision: str = "auto",
     gradient_checkpointing: bool = False,
+    lora: Any = None,
     seed: int = 0,
     save_every: int | None = None,
     eval_every: int | None = None,
@@ -170,6 +173,7 @@ def train(
     batch_tokens: real tokens in an update, over all sides and processes; by default 512 to 4,096.
     micro_batch_tokens: padded tokens in one forward pass. Lower it to save memory.
     precision: "auto", "fp32", "bf16" or "fp16".
+    lora: True, a rank or a `peft.LoraConfig`, to train adapters and new tokens' rows alone.
     save_every: updates between checkpoints. One is also taken every ten minutes, and at the end.
     eval_every: updates between validations; by default a quarter of the run, from 10 to 1,000.
     patience: stop after this many validations in a row that do not improve.

@@ -34,6 +34,11 @@ def _sparse_lookups(lookups: list[nn.Embedding]) -> Iterator[None]:
             lookup.sparse = False
 
 
+def _unwrapped(layer: Any) -> Any:
+    # Where LoRA trains some rows of a layer, peft's wrapper gives the whole table as its `weight`.
+    return layer.original_module if hasattr(layer, "token_adapter") else layer
+
+
 class Objective(nn.Module):
     """Maps the model's arguments to the task's named losses. Labels are smoothed only in training."""
 
@@ -62,7 +67,8 @@ class Objective(nn.Module):
         with layer.register_forward_pre_hook(divert), _sparse_lookups(self._tied_lookups):
             outputs = self._run({name: value for name, value in inputs.items() if name != "labels"})
         (hidden,) = entering
-        bias = self.model.final_logits_bias[0] if hasattr(self.model, "final_logits_bias") else layer.bias
+        is_apart = hasattr(self.model, "final_logits_bias")
+        bias = self.model.final_logits_bias[0] if is_apart else _unwrapped(layer).bias
         return loss_from_hidden(hidden, layer.weight, bias, labels, self.smoothing * self.training), outputs
 
     def _own_loss(self, inputs: Inputs, labels: Tensor) -> tuple[Loss, Any]:
@@ -81,7 +87,7 @@ class Objective(nn.Module):
 # %% ../../nbs/training/objective.ipynb #4015321a
 @torch.no_grad()
 def _disagreement(task: Task, batch: Batch) -> str | None:
-    if type(task.model.get_output_embeddings()) is not nn.Linear:
+    if type(_unwrapped(task.model.get_output_embeddings())) is not nn.Linear:
         return "its output layer is not a plain linear one"
     inputs = batch.tensors(task.model.device)
     counts = {name: max(1, int(rows.sum())) for name, rows in task.counts(batch).items()}

@@ -150,6 +150,7 @@ _OPTIONS = (
     "micro_batch_tokens",
     "precision",
     "gradient_checkpointing",
+    "lora",
     "seed",
 )
 
@@ -180,6 +181,6 @@ def find_lr(
         stack.enter_context(interrupt_sets(stop))
         stack.enter_context(_same_randomness())
         stack.enter_context(_same_arrangement(task.model))
-        stack.enter_context(trial_from_initial_weights(task))
+        stack.enter_context(trial_from_initial_weights(task, lora=bool(request.lora)))
         updater = stack.enter_context(updater_for(task, resolve(task, request)))
         return RateSweep(_sweep(updater, np.geomspace(lr_start, lr_end, steps).tolist(), stop))

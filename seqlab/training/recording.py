@@ -17,7 +17,6 @@ from .checkpoints import Place, checkpoints_in, load_checkpoint, save_checkpoint
 from .contract import Output
 from .files import as_json, replacing, write_text
 from .run import FORMAT, HISTORY, MODEL_RECORD, RECORD, VALIDATION, Run
-from .snapshots import remember_initial_weights
 from .updates import Updater
 from .validation import merit
 from ..vocab.embeddings import mark_rows_in_use
@@ -34,17 +33,13 @@ class Recorder:
         self.run, self.place = run, Place()
         self._task, self._save_every = updater.task, updater.settings.save_every
         self._state = updater.task.model, updater.optimizer, updater.accelerator.scaler
-        self._writes, self._alone = (
-            updater.accelerator.is_main_process,
-            updater.accelerator.num_processes == 1,
-        )
+        self._updater, self._writes = updater, updater.accelerator.is_main_process
         self._checkpoints = run.folder / "checkpoints"
         self._saved_step, self._saved_at = 0, monotonic()
 
     def begin(self, stored: Run | None) -> None:
         """Go on from the newest checkpoint of the `stored` run, if there is one."""
         run, found = self.run, checkpoints_in(self._checkpoints)
-        remember_initial_weights(self._task, copy=self._alone)
         mark_rows_in_use(self._task.model, len(self._task.tokenizer))
         if found and stored:
             self.place = load_checkpoint(found[0], *self._state)
@@ -121,6 +116,6 @@ class Recorder:
         metrics = figures | {"train_loss": fmean(row["loss"] for row in self.run._updates[-10:])}
         record = {"format": FORMAT, "metrics": metrics, "outputs": [output._asdict() for output in outputs]}
         with replacing(self.run.folder / "model") as folder, without_progress_bars():
-            self._task.model.save_pretrained(folder)
+            self._updater.save_model(folder)
             save_tokenizer(self._task.tokenizer, folder, self._task.report.tokens_added[:200])
             (folder / MODEL_RECORD).write_text(as_json(record), encoding="utf-8")

@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
+from transformers import PreTrainedModel
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import InputError
@@ -51,7 +52,8 @@ def claim(folder: Path) -> Iterator[None]:
 
 # %% ../../nbs/training/resuming.ipynb #ca9b6706
 _MAY_CHANGE = {"steps", "warmup", "micro_batch_tokens", "precision", "gradient_checkpointing"}
-_MAY_CHANGE |= {"save_every", "eval_every", "patience", "schedule_steps"}
+_BASE = "weights under LoRA"  # compared last, as the model must first be put back
+_MAY_CHANGE |= {"save_every", "eval_every", "patience", "schedule_steps", _BASE}
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -92,6 +94,22 @@ def _check_same_call(stored: Run, new: Run, settings: Settings) -> None:
         )
 
 
+def _base_digest(model: PreTrainedModel) -> str:
+    """Adapters fit only the weights that they were trained beside. A row of each matrix tells those apart."""
+    rows = (each.detach()[0].float().cpu().numpy().tobytes() for each in model.parameters() if each.ndim > 1)
+    return xxh3_64_hexdigest(b"".join(rows))
+
+
+def _check_base(task: Task, run: Run, stored: Run | None) -> None:
+    restore_initial_weights(task)
+    run._task[_BASE] = _base_digest(task.model)
+    if stored and stored._task[_BASE] != run._task[_BASE]:
+        raise InputError(
+            f"The adapters in {run.folder} were trained beside other weights than this model's. Load the "
+            "model that the run began with afresh, and build the task on that."
+        )
+
+
 def _check_savable(task: Task) -> None:
     with TemporaryDirectory() as scratch:
         try:
@@ -123,4 +141,6 @@ def open_run(task: Task, folder: Path, request: Request) -> tuple[Run, Settings,
     run = Run(folder, "running", as_stored["settings"], as_stored["task"], task.best_by)
     if stored:
         _check_same_call(stored, run, settings)
+    if settings.lora:
+        _check_base(task, run, stored)
     return run, settings, stored

@@ -54,6 +54,11 @@ class Run:
         return surviving(self.folder / "model")
 
     @property
+    def adapter_dir(self) -> Path | None:
+        """Of a LoRA run, the adapter that is merged into that model, for peft to open."""
+        return self.model_dir / "adapter" if self.settings.get("lora") else None
+
+    @property
     def metrics(self) -> dict[str, float]:
         """The step of the model in `model_dir`, its training loss, and its validation figures if any."""
         return self._saved_model().get("metrics", {})

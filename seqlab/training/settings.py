@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ..errors import InputError, require_number, require_whole_number, unknown_name
+from .adapters import lora_options
 from .contract import Task
 from .devices import PRECISIONS, automatic_precision, hardware
 from .optimizers import OPTIMIZERS, Groups, OptimizerFactory, default_lr, embedding_scales
@@ -36,6 +37,7 @@ class Request:
     micro_batch_tokens: int | None = None
     precision: str = "auto"
     gradient_checkpointing: bool = False
+    lora: Any = None
     seed: int = 0
     save_every: int | None = None
     eval_every: int | None = None
@@ -59,6 +61,7 @@ class Request:
         require_whole_number("seed", self.seed, least=0)
         require_number("weight_decay", self.weight_decay)
         require_number("label_smoothing", self.label_smoothing, below=1)
+        lora_options(self.lora)
         if self.steps and self.epochs:
             raise InputError("Give steps= or epochs=, not both.")
         if not callable(self.schedule) and self.schedule not in SCHEDULE_OPTIONS:
@@ -91,6 +94,7 @@ class Settings:
     micro_batch_tokens: int
     precision: str
     gradient_checkpointing: bool
+    lora: Mapping[str, Any] | None
     seed: int
     save_every: int | None
     eval_every: int
@@ -135,10 +139,18 @@ def _peak(curve: Callable[[int], float], steps: int) -> float:
     return float(max(rates))
 
 
+def _default_rate(task: Task, request: Request) -> float:
+    if request.optimizer == "rms-adamw":
+        return _RELATIVE_LR
+    lr = task.default_lr or default_lr(task.model)
+    # Adapters start from nothing, and want about ten times the rate.
+    return min(2e-3, max(2e-4, float(f"{10 * lr:.0e}"))) if request.lora else lr
+
+
 def _named_schedule(task: Task, request: Request, steps: int, stored: Mapping[str, Any]) -> Schedule:
     lr = stored.get("lr") if request.lr is None else request.lr
     if lr is None:
-        lr = _RELATIVE_LR if request.optimizer == "rms-adamw" else task.default_lr or default_lr(task.model)
+        lr = _default_rate(task, request)
     if "warmup_steps" in stored and request.warmup in (None, stored["warmup"]):
         warmup = stored["warmup_steps"]  # a ratio stays the steps that it was, if the run is made longer
     else:
@@ -190,6 +202,7 @@ def resolve(task: Task, request: Request, stored: Mapping[str, Any] | None = Non
         schedule=curve,
         warmup=choose("warmup", None),
         groups=request.groups or {},
+        lora=lora_options(request.lora),
         embedding_scales=_embedding_scales(task, request, stored),
         clip_norm=request.clip_norm or None,
         batch_tokens=batch_tokens,

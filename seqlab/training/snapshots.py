@@ -57,20 +57,23 @@ _initial: weakref.WeakKeyDictionary[Task, list[Snapshot] | None] = weakref.WeakK
 _trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def _has_room(model: nn.Module) -> bool:
-    size = sum(tensor.nbytes for tensor in changing_tensors(model).values())
-    return shutil.disk_usage(gettempdir()).free > 10 * size  # checkpoints may need the same disk
+def _has_room(size: int) -> bool:
+    return shutil.disk_usage(gettempdir()).free > size
 
 
-def remember_initial_weights(task: Task, *, copy: bool = True) -> None:
+def remember_initial_weights(task: Task, *, lora: bool = False, copy: bool = True) -> None:
     """Note that `task` is about to be trained, and copy whatever weights no earlier run has changed."""
     if task not in _initial and task.model in _trained:
         notify("This task's model was trained through another task, so it goes on from those weights.")
     _trained.add(task.model)
     snapshots = _initial.setdefault(task, [])
     covered = {name for snapshot in snapshots or [] for name in snapshot._layout}
-    if snapshots is not None and not changing_tensors(task.model).keys() <= covered:
-        _initial[task] = [*snapshots, Snapshot(task.model)] if copy and _has_room(task.model) else None
+    # Adapters are merged in the end, into frozen weights too.
+    changing = changing_tensors(task.model) | (dict(task.model.named_parameters()) if lora else {})
+    if snapshots is not None and not changing.keys() <= covered:
+        # Checkpoints and saved models may need the same disk.
+        fits = copy and _has_room((3 if lora else 10) * sum(each.nbytes for each in changing.values()))
+        _initial[task] = [*snapshots, Snapshot(task.model, also=changing)] if fits else None
 
 
 def restore_initial_weights(task: Task) -> None:
@@ -78,18 +81,19 @@ def restore_initial_weights(task: Task) -> None:
     snapshots = _initial.get(task, [])
     if snapshots is None or not all(snapshot.fits(task.model) for snapshot in snapshots):
         raise InputError(
-            "This task's model has been trained, and its initial weights cannot be had. To start again, load "
-            "the model afresh and build a new task. To continue on purpose, build one from run.model_dir."
+            "This task's model has been trained, and its initial weights cannot be had. To start again, or "
+            "to resume a LoRA run, load the model afresh and build a new task. To continue on purpose, build "
+            "one from run.model_dir."
         )
     for snapshot in reversed(snapshots):
         snapshot.restore(task.model)
 
 
 @contextmanager
-def trial_from_initial_weights(task: Task) -> Iterator[None]:
+def trial_from_initial_weights(task: Task, *, lora: bool = False) -> Iterator[None]:
     """Lend the model as a new run would find it, or failing that as it is, and then undo all changes."""
     trained = [name for snapshot in _initial.get(task) or [] for name in snapshot._layout]
-    present = Snapshot(task.model, also=trained)
+    present = Snapshot(task.model, also=dict(task.model.named_parameters()) if lora else trained)
     try:
         with suppress(InputError):
             restore_initial_weights(task)

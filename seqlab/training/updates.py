@@ -11,7 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
+from pathlib import Path
 from traceback import clear_frames, format_tb
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ from ..batching.batch import Batch, micro_batches
 from ..batching.rows import Ints
 from ..errors import InputError
 from ..notices import notify
+from .adapters import adapter_scales, merged, save_merged, with_adapters
 from .contract import Task
 from .devices import accelerator_for
 from .dropout import FastDropout
@@ -76,8 +79,8 @@ def _recomputes(model: torch.nn.Module) -> bool:
 class Updater:
     """A task's model with its optimizer, on this process's device."""
 
-    def __init__(self, task: Task, settings: Settings, accelerator: Accelerator) -> None:
-        self.task, self.settings, self.accelerator = task, settings, accelerator
+    def __init__(self, task: Task, settings: Settings, accelerator: Accelerator, adapted: Any = None) -> None:
+        self.task, self.settings, self.accelerator, self._adapted = task, settings, accelerator, adapted
         first = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))
         exact = low_memory_loss_is_exact(task, first)
         self._objective = Objective(task, smoothing=settings.label_smoothing, low_memory=exact)
@@ -86,7 +89,7 @@ class Updater:
             lr=settings.lr,
             weight_decay=settings.weight_decay,
             groups=settings.groups,
-            scales=settings.embedding_scales,
+            scales=adapter_scales(task.model, settings.embedding_scales),
         )
         factory = settings.optimizer if callable(settings.optimizer) else OPTIMIZERS[settings.optimizer]
         self._wrapped, self.optimizer = accelerator.prepare(self._objective, factory(groups, lr=settings.lr))
@@ -143,6 +146,13 @@ class Updater:
                 )
         return tally.figures()
 
+    def save_model(self, folder: Path) -> None:
+        """Save the model as plain transformers opens it."""
+        if self._adapted:
+            save_merged(self._adapted, folder)
+        else:
+            self.task.model.save_pretrained(folder)
+
 # %% ../../nbs/training/updates.ipynb #02e1043f
 def _release_frames(error: BaseException | None) -> None:
     while error is not None:
@@ -157,6 +167,17 @@ def _release_frames(error: BaseException | None) -> None:
 
 
 @contextmanager
+def _adapting(task: Task, settings: Settings) -> Iterator[Any]:
+    original, adapted = task.model, with_adapters(task, settings.lora or {}, settings.seed)
+    task.model = adapted.get_base_model()
+    try:
+        yield adapted
+        original.load_state_dict(merged(adapted).state_dict())
+    finally:
+        task.model = original
+
+
+@contextmanager
 def updater_for(task: Task, settings: Settings) -> Iterator[Updater]:
     """An `Updater`, for the length of the block."""
     model = task.model
@@ -164,13 +185,15 @@ def updater_for(task: Task, settings: Settings) -> Iterator[Updater]:
         accelerator = stack.enter_context(accelerator_for(settings.precision))
         stack.enter_context(torch.random.fork_rng([accelerator.device] * (accelerator.device.type == "cuda")))
         stack.enter_context(torch.enable_grad())
-        stack.callback(lambda: model.eval().zero_grad())
+        stack.callback(lambda: task.model.eval().zero_grad())
         if model.dtype in (torch.float16, torch.bfloat16):
             notify(
                 f"Converted the weights from {model.dtype} to float32, in which small updates are not lost."
             )
             model.float()
         model.to(accelerator.device).zero_grad()
+        adapted = stack.enter_context(_adapting(task, settings)) if settings.lora else None
+        model = task.model
         if settings.gradient_checkpointing and not _recomputes(model):
             if not model.supports_gradient_checkpointing:
                 raise InputError(
@@ -182,7 +205,7 @@ def updater_for(task: Task, settings: Settings) -> Iterator[Updater]:
             stack.callback(getattr(model, f"{kind}_checkpointing_disable"))
             stack.callback(model.disable_input_require_grads)
         try:
-            yield Updater(task, settings, accelerator)
+            yield Updater(task, settings, accelerator, adapted)
         except BaseException as error:
             _release_frames(error)
             raise

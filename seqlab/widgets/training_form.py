@@ -13,6 +13,7 @@ from typing import Any
 import ipywidgets as ipw
 
 from ..errors import InputError, unknown_name
+from ..training.adapters import lora_options
 from ..training.devices import PRECISIONS
 from ..training.optimizers import OPTIMIZERS
 from ..training.schedules import SCHEDULE_OPTIONS, Schedule, schedule
@@ -62,9 +63,10 @@ _LABELS = {
     "schedule": "Schedule",
     "optimizer": "Optimizer",
     "precision": "Precision",
+    "lora": "LoRA rank",
 }
 _CHOICES = {"schedule": [*SCHEDULE_OPTIONS], "optimizer": [*OPTIMIZERS], "precision": ["auto", *PRECISIONS]}
-_FIXED = ("lr", "warmup", "batch_tokens", "seed", "schedule", "optimizer")
+_FIXED = ("lr", "warmup", "batch_tokens", "seed", "schedule", "optimizer", "lora")
 _OWN = "custom"  # what a run stores in place of a function
 
 
@@ -95,8 +97,10 @@ class SettingsForm(ipw.VBox):
             else control(ipw.Text, label, placeholder="auto", width=f"calc({len(label)}ex + 90px)")
             for name, label in _LABELS.items()
         }
+        self.boxes["lora"].placeholder = "off"
         self.boxes["schedule"].observe(lambda _: self._lock(), "value")
-        lines = ("schedule", "lr", "warmup", "optimizer"), ("batch_tokens", "micro_batch_tokens", "precision")
+        memory = "batch_tokens", "micro_batch_tokens", "precision", "lora"
+        lines = ("schedule", "lr", "warmup", "optimizer"), memory
         first = row(self.length, self.unit, self.boxes["eval_every"], self.boxes["seed"])
         super().__init__([first, *(row(*(self.boxes[name] for name in line)) for line in lines)])
         self._fill(options)
@@ -118,6 +122,8 @@ class SettingsForm(ipw.VBox):
         shown = {name: value for name, value in self._given.items() if name in ("steps", *_LABELS)}
         if isinstance(curve := shown.get("schedule"), Schedule):
             shown |= {"schedule": curve.name, "lr": curve.lr}
+        if lora_options(shown.get("lora")) == self._stored.get("lora"):
+            shown.pop("lora", None)
         return [
             f"{name}={value!r}"
             for name, value in shown.items()
@@ -127,7 +133,8 @@ class SettingsForm(ipw.VBox):
     def summary(self) -> dict[str, str]:
         """What each control shows, by its label."""
         length = f"{self.length.value} {self.unit.label}" if self.length.value else "auto"
-        return {"Train for": length} | {box.description: box.value or "auto" for box in self.boxes.values()}
+        shown = {box.description: box.value or box.placeholder for box in self.boxes.values()}
+        return {"Train for": length} | shown
 
     def request(self) -> Request:
         """What the form asks of the trainer."""
@@ -136,6 +143,10 @@ class SettingsForm(ipw.VBox):
             typed[name] = box.value if name in _CHOICES else _number(box.description, box.value)
         options = (_stored_options(self._stored) if self._stored else {}) | self._given | typed
         options["seed"] = options["seed"] or 0
+        if self._stored:
+            options["lora"] = self._stored.get("lora")
+        elif options["lora"] and (given := lora_options(self._given.get("lora"))):
+            options["lora"] = given | {"r": _checked({"lora": options["lora"]}).lora}
         for name in ("schedule", "optimizer"):
             if options[name] == _OWN:
                 options[name] = self._own(name)
@@ -163,6 +174,7 @@ class SettingsForm(ipw.VBox):
         if isinstance(curve := values["schedule"], Schedule):
             values |= {"lr": curve.lr, "warmup": curve.warmup}
             values["steps"] = values["steps"] or (None if values["epochs"] else curve.steps)
+        values["lora"] = (lora_options(values["lora"]) or {}).get("r")
         self.unit.value = "epochs" if values["epochs"] else "steps"
         self.length.value = str(values[self.unit.value] or "")
         for name, box in self.boxes.items():
