@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..batching.batch import Side, input_side
 from ..batching.rows import Ints, truncate
 from ..errors import InputError, require_whole_number, unknown_name
+from .memory import Pieces
 from ..notices import counted, notify
 from ..vocab.encoding import decode_texts, encode_texts, special_ends
 
@@ -115,14 +116,16 @@ def generate(
     free = settings.max_length - 1 - (settings.forced_eos_token_id is not None)
     order = sorted(range(len(sources)), key=lambda row: -len(sources[row]))
     written: dict[int, Written] = {}
+    pieces = Pieces(batch_size)
     was_training = model.training
     model.eval()
     try:
         with tqdm(total=len(order), unit="text", delay=5, leave=False, disable=not show_progress) as bar:
             while (start := len(written)) < len(order):
                 fit = _rows_that_fit(model.config, sources[order[start]], settings)
-                rows = order[start : start + min(batch_size, fit)]
-                outputs = _generate_batch(model, [sources[row] for row in rows], settings)
+                rows = order[start : start + min(pieces.size, fit)]
+                batch = [sources[row] for row in rows]
+                outputs = pieces.map(lambda piece: _generate_batch(model, piece, settings), batch)
                 for row, ids, text in zip(rows, outputs, decode_texts(tokenizer, outputs), strict=True):
                     ended = any(end in ids[:free] for end in ends)
                     written[row] = Written(with_line_breaks(model.config, text), hit_limit=not ended)
