@@ -6,6 +6,7 @@
 __all__ = ['PRECISIONS', 'processes', 'Hardware', 'hardware', 'automatic_precision', 'accelerator_for', 'only_trainer']
 
 # %% ../../nbs/training/devices.ipynb #d3b0cd62
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import RLock
@@ -15,14 +16,18 @@ import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 from accelerate.state import AcceleratorState
+from accelerate.utils import patch_environment
 from transformers import PreTrainedConfig
 
 from ..errors import InputError
-from ..notices import counted
+from ..notices import counted, in_notebook
+from .slurm import torch_variables
 
 # %% ../../nbs/training/devices.ipynb #90ad07b2
 def processes() -> PartialState:
     """This process's device, and its place among the others."""
+    if not PartialState._shared_state and not in_notebook():
+        os.environ.update(torch_variables(os.environ))
     return PartialState(cpu=not torch.accelerator.is_available())
 
 
@@ -63,15 +68,17 @@ def accelerator_for(precision: str) -> Iterator[Accelerator]:
     found = dict(AcceleratorState._shared_state)
     AcceleratorState._reset_state()
     try:
-        yield Accelerator(
-            mixed_precision="no" if precision == "fp32" else precision,
-            cpu=processes().device.type == "cpu",
-            gradient_accumulation_steps=1,
-            # Layer drop leaves parameters unused, and processes may run unequal numbers of forward passes.
-            kwargs_handlers=[
-                DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
-            ],
-        )
+        with patch_environment(accelerate_use_fsdp="false"):  # `shard` sees to that
+            accelerator = Accelerator(
+                mixed_precision="no" if precision == "fp32" else precision,
+                cpu=processes().device.type == "cpu",
+                gradient_accumulation_steps=1,
+                # Layer drop leaves parameters unused, and processes may run unequal numbers of forward passes.
+                kwargs_handlers=[
+                    DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+                ],
+            )
+        yield accelerator
     finally:
         AcceleratorState._reset_state()
         AcceleratorState._shared_state.update(found)

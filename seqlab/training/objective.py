@@ -50,7 +50,10 @@ class Objective(nn.Module):
         lookups = (each for each in self.model.modules() if isinstance(each, nn.Embedding))
         self._tied_lookups = [each for each in lookups if each.weight is table and not each.sparse]
 
-    def forward(self, inputs: Inputs) -> dict[str, Loss]:
+    def forward(self, inputs: Inputs | None) -> dict[str, Loss] | Tensor:
+        if inputs is None:  # a pass that adds nothing, in whose backward half DDP exchanges the gradients
+            trainable = (each for each in self.parameters() if each.requires_grad)
+            return 0 * min(trainable, key=lambda each: (each.grad is None, each.numel())).sum()
         return self.task.losses(inputs, self._low_memory_loss if self.low_memory else self._own_loss)
 
     def _run(self, inputs: Inputs) -> Any:

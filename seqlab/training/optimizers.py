@@ -19,11 +19,13 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from ..errors import InputError, require_number, unknown_name
+from .sharding import whole
 
 # %% ../../nbs/training/optimizers.ipynb #6f40b297
 def rms(weights: torch.Tensor) -> float:
     """The root mean square of `weights`."""
-    return float(torch.linalg.vector_norm(weights.detach(), dtype=torch.float32)) / weights.numel() ** 0.5
+    norm = whole(torch.linalg.vector_norm(weights.detach(), dtype=torch.float32))
+    return float(norm) / weights.numel() ** 0.5
 
 
 def typical_rms(model: nn.Module) -> float:

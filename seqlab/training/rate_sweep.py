@@ -27,10 +27,10 @@ from ..notices import counted
 from ..plots import Plot, label, new_plot
 from .contract import Task
 from .devices import only_trainer, processes
+from .ranks import anyone, as_a_team
 from .settings import Request, resolve
 from .snapshots import trial_from_initial_weights
 from .updates import Updater, endless_updates, updater_for
-from .validation import anyone
 from .watching import interrupt_sets
 
 # %% ../../nbs/training/rate_sweep.ipynb #24067639
@@ -177,6 +177,7 @@ def find_lr(
             raise unknown_name("option of find_lr", name, _OPTIONS)
     request, stop = Request(steps=steps, schedule="constant", **options), Event()
     with ExitStack() as stack:
+        stack.enter_context(as_a_team())
         stack.enter_context(only_trainer())
         stack.enter_context(interrupt_sets(stop))
         stack.enter_context(_same_randomness())

@@ -13,9 +13,17 @@ from typing import Any
 
 from ..notices import notify
 from ..pretrained import without_progress_bars
-from .checkpoints import Place, checkpoints_in, load_checkpoint, save_checkpoint
+from seqlab.training.checkpoints import (
+    Place,
+    changing_tensors,
+    checkpoints_in,
+    load_checkpoint,
+    optimizer_state,
+    save_checkpoint,
+)
 from .contract import Output
-from .files import as_json, replacing, write_text
+from .files import as_json, flush_to_disk, needing_room, replacing, write_text
+from .ranks import anyone
 from .run import FORMAT, HISTORY, MODEL_RECORD, RECORD, VALIDATION, Run
 from .updates import Updater
 from .validation import merit
@@ -24,6 +32,7 @@ from ..vocab.saving import save_tokenizer
 
 # %% ../../nbs/training/recording.ipynb #c4c04fda
 _SECONDS_BETWEEN_CHECKPOINTS = 600
+_MEMORY_SETTINGS = "micro_batch_tokens", "gradient_checkpointing"
 
 
 class Recorder:
@@ -32,17 +41,22 @@ class Recorder:
     def __init__(self, run: Run, updater: Updater) -> None:
         self.run, self.place = run, Place()
         self._task, self._save_every = updater.task, updater.settings.save_every
-        self._state = updater.task.model, updater.optimizer, updater.accelerator.scaler
         self._updater, self._writes = updater, updater.accelerator.is_main_process
         self._checkpoints = run.folder / "checkpoints"
-        self._saved_step, self._saved_at = 0, monotonic()
+        self._saved_step, self._saved_at, self._settings = 0, monotonic(), updater.settings
+        trained = sum(tensor.nbytes for tensor in changing_tensors(updater.whole_model).values())
+        self._checkpoint_size = 3 * trained  # with AdamW's two moments
 
     def begin(self, stored: Run | None) -> None:
         """Go on from the newest checkpoint of the `stored` run, if there is one."""
         run, found = self.run, checkpoints_in(self._checkpoints)
         mark_rows_in_use(self._task.model, len(self._task.tokenizer))
         if found and stored:
-            self.place = load_checkpoint(found[0], *self._state)
+            updater = self._updater
+            self.place = load_checkpoint(
+                found[0], updater.whole_model, updater.optimizer, updater.accelerator.scaler
+            )
+            updater.spread()
             self._saved_step = self.place.step
             run._updates = [row for row in stored._updates if row["step"] <= self.place.step]
             run._validations = [row for row in stored._validations if row["step"] <= self.place.step]
@@ -51,8 +65,8 @@ class Recorder:
             notify("The warm-up is longer than the run, so the rate never reaches its peak.")
         if self._writes:
             self.set_status("running")
-            write_text(run.folder / HISTORY, "".join(map(as_json, run._updates)))
-            write_text(run.folder / VALIDATION, "".join(map(as_json, run._validations)))
+            self._write(HISTORY, "".join(map(as_json, run._updates)))
+            self._write(VALIDATION, "".join(map(as_json, run._validations)))
 
     def _announce_resume(self, steps_before: int) -> None:
         step, steps = self.place.step, self.run.settings["steps"]
@@ -70,23 +84,36 @@ class Recorder:
     def set_status(self, status: str) -> None:
         self.run.status = status
         if self._writes:
-            write_text(self.run.folder / RECORD, as_json(self.run._record(), indent=2))
+            self._write(RECORD, as_json(self.run._record(), indent=2))
+
+    def _write(self, name: str, text: str) -> None:
+        with needing_room(self.run.folder, name, len(text)):
+            write_text(self.run.folder / name, text)
 
     def _append(self, log: str, row: dict[str, Any]) -> None:
         if self._writes:
-            with (self.run.folder / log).open("a", encoding="utf-8") as file:
-                file.write(as_json(row))
+            folder, line = self.run.folder, as_json(row)
+            room = needing_room(folder, "the log and the next checkpoint", self._checkpoint_size)
+            with room, (folder / log).open("a", encoding="utf-8") as file:
+                file.write(line)
 
     def add_update(self, row: dict[str, Any], place: Place) -> None:
         self.place = place
         self.run._updates.append(row)
         self._append(HISTORY, row)
+        if (settings := self._updater.settings) is not self._settings:  # the memory ran out
+            self._settings = settings
+            self.run.settings |= {name: getattr(settings, name) for name in _MEMORY_SETTINGS}
+            self.set_status("running")
         overdue = monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+        if settings.fsdp:  # all must take part, whatever their clocks say
+            overdue = anyone(overdue)
         if overdue or (self._save_every and place.step % self._save_every == 0):
             self.checkpoint()
 
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
         best_by = self._task.best_by
+        self._updater.collect()
         if row["step"] and self._writes:
             held = self.run.metrics
             if "loss" not in held or merit(row, best_by) > merit(held, best_by):
@@ -95,8 +122,17 @@ class Recorder:
         self._append(VALIDATION, row)
 
     def checkpoint(self) -> None:
-        if self._writes and self.place.step != self._saved_step:
-            save_checkpoint(self._checkpoints, self.place, *self._state)
+        if self.place.step != self._saved_step:
+            updater = self._updater
+            updater.collect()
+            with updater.together():
+                state = optimizer_state(updater.optimizer, keep=self._writes)
+            if self._writes:
+                # The logs first, or a power cut could leave a checkpoint whose updates are in no history.
+                flush_to_disk(self.run.folder / log for log in (HISTORY, VALIDATION))
+                save_checkpoint(
+                    self._checkpoints, self.place, updater.whole_model, state, updater.accelerator.scaler
+                )
         self._saved_step, self._saved_at = self.place.step, monotonic()
 
     def finish(self, status: str) -> None:
@@ -115,7 +151,9 @@ class Recorder:
     def _save_model(self, figures: dict[str, Any], outputs: Sequence[Output]) -> None:
         metrics = figures | {"train_loss": fmean(row["loss"] for row in self.run._updates[-10:])}
         record = {"format": FORMAT, "metrics": metrics, "outputs": [output._asdict() for output in outputs]}
-        with replacing(self.run.folder / "model") as folder, without_progress_bars():
+        size = sum(weights.nbytes for weights in self._updater.whole_model.parameters())
+        room = needing_room(self.run.folder, "the model", size)
+        with room, replacing(self.run.folder / "model") as folder, without_progress_bars():
             self._updater.save_model(folder)
             save_tokenizer(self._task.tokenizer, folder, self._task.report.tokens_added[:200])
             (folder / MODEL_RECORD).write_text(as_json(record), encoding="utf-8")

@@ -10,12 +10,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from accelerate.utils import parse_flag_from_env
+
 from ..errors import InputError, require_number, require_whole_number, unknown_name
 from .adapters import lora_options
 from .contract import Task
-from .devices import PRECISIONS, automatic_precision, hardware
+from .devices import PRECISIONS, automatic_precision, hardware, processes
 from .optimizers import OPTIMIZERS, Groups, OptimizerFactory, default_lr, embedding_scales
 from .schedules import SCHEDULE_OPTIONS, Schedule, schedule
+from .trackers import chosen_trackers
 
 # %% ../../nbs/training/settings.ipynb #8aacb8fa
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +39,11 @@ class Request:
     batch_tokens: int | None = None
     micro_batch_tokens: int | None = None
     precision: str = "auto"
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None
     lora: Any = None
+    devices: int | None = None
+    fsdp: bool = False
+    report_to: Any = None
     seed: int = 0
     save_every: int | None = None
     eval_every: int | None = None
@@ -52,6 +58,7 @@ class Request:
             "save_every",
             "eval_every",
             "patience",
+            "devices",
         ):
             if getattr(self, name) is not None:
                 require_whole_number(name, getattr(self, name))
@@ -62,6 +69,11 @@ class Request:
         require_number("weight_decay", self.weight_decay)
         require_number("label_smoothing", self.label_smoothing, below=1)
         lora_options(self.lora)
+        chosen_trackers(self.report_to)
+        if self.fsdp and self.optimizer == "adafactor":
+            raise InputError(
+                "Adafactor needs whole matrices, which fsdp=True slices. Use adamw or rms-adamw."
+            )
         if self.steps and self.epochs:
             raise InputError("Give steps= or epochs=, not both.")
         if not callable(self.schedule) and self.schedule not in SCHEDULE_OPTIONS:
@@ -95,6 +107,7 @@ class Settings:
     precision: str
     gradient_checkpointing: bool
     lora: Mapping[str, Any] | None
+    fsdp: bool
     seed: int
     save_every: int | None
     eval_every: int
@@ -190,7 +203,6 @@ def resolve(task: Task, request: Request, stored: Mapping[str, Any] | None = Non
         "optimizer",
         "weight_decay",
         "label_smoothing",
-        "gradient_checkpointing",
         "seed",
         "save_every",
         "patience",
@@ -203,6 +215,8 @@ def resolve(task: Task, request: Request, stored: Mapping[str, Any] | None = Non
         warmup=choose("warmup", None),
         groups=request.groups or {},
         lora=lora_options(request.lora),
+        gradient_checkpointing=choose("gradient_checkpointing", False),
+        fsdp=processes().num_processes > 1 and (request.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")),
         embedding_scales=_embedding_scales(task, request, stored),
         clip_norm=request.clip_norm or None,
         batch_tokens=batch_tokens,
