@@ -11,6 +11,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 import seqlab as sl
+from .chat import add_chat, add_reply
 from .demo import add_demo
 from .masking import add_masked_lm, add_shards
 from .scoring import add_score
@@ -32,9 +33,11 @@ def _parser() -> ArgumentParser:
     jobs = train.add_subparsers(required=True, metavar="JOB")
     add_translation(jobs)
     add_summarization(jobs)
+    add_chat(jobs)
     add_masked_lm(jobs)
     add_translate(commands)
     add_summarize(commands)
+    add_reply(commands)
     add_score(commands)
     return parser
 

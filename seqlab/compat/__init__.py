@@ -8,6 +8,8 @@ from typing import Any as _Any
 from seqlab import _import_name
 
 _MODULES = {
+    "process": "xtuner",
+    "process_hf_dataset": "xtuner",
     "get_scheduler": "rates",
     "get_cosine_schedule_with_warmup": "rates",
     "get_inverse_power_schedule_with_warmup": "rates",
