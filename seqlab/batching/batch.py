@@ -26,6 +26,9 @@ class Side:
     lengths: Ints
     arrays: dict[str, Ints]
     multiple: int = 1  # the width is always a multiple of this
+    notes: dict[str, Ints] = field(
+        default_factory=dict
+    )  # more about each token, which the model is not given
 
     @property
     def ids(self) -> Ints:
@@ -45,7 +48,8 @@ class Side:
     def take(self, rows: Ints) -> Self:
         width = self.widths[rows].max(initial=0)
         arrays = {name: ids[rows, :width] for name, ids in self.arrays.items()}
-        return type(self)(self.lengths[rows], arrays, self.multiple)
+        notes = {name: values[rows, :width] for name, values in self.notes.items()}
+        return type(self)(self.lengths[rows], arrays, self.multiple, notes)
 
 
 def input_side(ids: Ints, lengths: Ints, **arrays: Ints) -> Side:

@@ -9,7 +9,8 @@ __all__ = ['MAX_NESTING', 'json_records']
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from .lines import MAX_CHARACTERS, FilePath, check_decoded, open_text
@@ -27,7 +28,22 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_unique_keys)
+class _Spelled(float):
+    """A number whose text stays as the file has it: 3.10 is not the answer 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+_AS_TEXT = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_unique_keys)
+_AS_NUMBERS = json.JSONDecoder(
+    parse_int=lambda text: int(text) if len(text) < 600 else text,  # Python refuses very long ones
+    parse_float=_Spelled,
+    object_pairs_hook=_unique_keys,
+)
 
 
 def _too_deep(value: Any) -> bool:
@@ -47,8 +63,8 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 class _Window:
     """The unread part of a file, and the line on which it starts."""
 
-    def __init__(self, file: TextIO, path: FilePath, encoding: str) -> None:
-        self._file, self._path, self._encoding = file, path, encoding
+    def __init__(self, file: TextIO, path: FilePath, encoding: str, decoder: json.JSONDecoder) -> None:
+        self._file, self._path, self._encoding, self._decoder = file, path, encoding, decoder
         self._text, self._start, self.line = "", 0, 1
 
     def _grow(self) -> bool:
@@ -86,7 +102,7 @@ class _Window:
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._start)
+                value, end = self._decoder.raw_decode(self._text, self._start)
             except RecursionError:
                 raise self.error(too_deep) from None
             except InputError as error:
@@ -124,16 +140,27 @@ def _items(window: _Window) -> Iterator[Any]:
             raise window.error("is not valid JSON. Put a comma between the items of an array.")
 
 
-def json_records(path: FilePath, encoding: str) -> Iterator[tuple[int, Any]]:
-    """Each record of a JSON array or of JSON Lines, with its number."""
+def json_records(
+    path: FilePath, encoding: str, *, numbers: bool = False, is_part: Callable[[Any], bool] | None = None
+) -> Iterator[tuple[int, Any]]:
+    """Each record of a JSON array or of JSON Lines, with its number.
+
+    numbers: whether numbers are given as such, and not as text.
+    is_part: says of an array's first item that it is only a part, so that the array is one record.
+    """
     with open_text(path, encoding) as file:
-        window, count = _Window(file, path, encoding), 0
+        window, count = _Window(file, path, encoding, _AS_NUMBERS if numbers else _AS_TEXT), 0
         while window.peek():
             line = window.line
             if not window.skip("["):
                 yield line, window.value()
             elif window.peek() in ("{", "[", "]"):
-                for record in _items(window):
+                items = _items(window)
+                first = list(islice(items, 1))
+                if first and is_part and is_part(first[0]):
+                    yield line, [*first, *items]
+                    continue
+                for record in chain(first, items):
                     count += 1
                     yield count, record
             else:

@@ -24,9 +24,11 @@ _IN_MEMORY_BYTES = 64 << 20
 
 
 def _batches(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> Iterator[pa.Table]:
-    rows = iter(rows)
+    # Arrow builds JSON only by way of strings.
+    types = (pa.list_(pa.string()) if each == pa.list_(pa.json_()) else each for each in schema.types)
+    rows, plain = iter(rows), pa.schema(list(zip(schema.names, types, strict=True)))
     while batch := list(islice(rows, _BATCH_ROWS)):
-        yield pa.Table.from_pylist(batch, schema)
+        yield pa.Table.from_pylist(batch, plain).cast(schema)
 
 
 def _memory_mapped(batches: Iterable[pa.Table], schema: pa.Schema) -> Dataset:

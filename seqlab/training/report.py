@@ -47,6 +47,7 @@ class Report:
     limits: dict[str, int] = field(default_factory=dict)  # by side
     notes: list[str] = field(default_factory=list)
     valid: "Report | None" = None
+    fill: float | None = None  # how full the rows are, if examples are packed
 
     @property
     def kept(self) -> int:
@@ -79,7 +80,8 @@ class Report:
         return remarks + self.notes
 
     def _summary(self, corpus: str = "Training") -> list[str]:
-        lines = [f"{corpus}: kept {self.kept:,} of {counted(self.read, 'row')}."]
+        packed = "" if self.fill is None else f" Packed, they are {self.fill:.1%} full."
+        lines = [f"{corpus}: kept {self.kept:,} of {counted(self.read, 'row')}.{packed}"]
         lines += [f"  {remark}" for remark in self._remarks()]
         return lines + (self.valid._summary("Validation") if self.valid else [])
 
@@ -93,10 +95,11 @@ class Report:
     def _repr_html_(self) -> str:
         figures = {"rows read": self.read, "kept": self.kept, "dropped": len(self.dropped_rows)}
         figures |= {"truncated": self.truncated, "tokens added": len(self.tokens_added)}
+        shown = figures | ({} if self.fill is None else {"packed rows full": f"{self.fill:.1%}"})
         remarks = (
             self._remarks() + (self.valid._summary("Validation") if self.valid else []) + self._additions()
         )
         dropped = (
             table(["line", "dropped because", "text"], self.dropped_rows[:10]) if self.dropped_rows else ""
         )
-        return headline(figures) + "".join(f"<div>{as_html(remark)}</div>" for remark in remarks) + dropped
+        return headline(shown) + "".join(f"<div>{as_html(remark)}</div>" for remark in remarks) + dropped
