@@ -10,6 +10,28 @@ from seqlab import _import_name
 _MODULES = {
     "process": "xtuner",
     "process_hf_dataset": "xtuner",
+    **dict.fromkeys(
+        (
+            f"{name}_map_fn"
+            for name in (
+                "default alpaca alpaca_zh openorca stack_exchange code_alpaca tiny_codes sql arxiv colors "
+                "medical law_reference crime_kg_assitant pretrain openai wizardlm llava llava_image_only oasst1"
+            ).split()
+        ),
+        "xtuner_maps",
+    ),
+    "msagent_react_map_fn": "xtuner_agents",
+    "SYSTEM_TEMPLATE": "xtuner_maps",
+    "PROMPT_TEMPLATE": "xtuner_templates",
+    "template_map_fn": "xtuner_templates",
+    "template_map_fn_factory": "xtuner_templates",
+    "encode_fn": "xtuner_tokens",
+    "Packer": "xtuner_tokens",
+    "default_collate_fn": "xtuner_tokens",
+    "IGNORE_INDEX": "xtuner_tokens",
+    "IMAGE_TOKEN_INDEX": "xtuner_tokens",
+    "DEFAULT_IMAGE_TOKEN": "xtuner_tokens",
+    "DEFAULT_PAD_TOKEN_INDEX": "xtuner_tokens",
     "get_scheduler": "rates",
     "get_cosine_schedule_with_warmup": "rates",
     "get_inverse_power_schedule_with_warmup": "rates",
