@@ -36,6 +36,7 @@ _MODULES = {
     "write_shards": "shards.writing",
     "ShardLoader": "shards.loader",
     "MaskedLM": "tasks.masked_lm",
+    "Denoising": "tasks.denoising",
 }
 __all__ = list(_MODULES)
 

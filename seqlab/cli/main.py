@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import seqlab as sl
 from .demo import add_demo
+from .denoising import add_denoising, add_tokenize
 from .masking import add_masked_lm, add_shards
 from .scoring import add_score
 from .summaries import add_summarization, add_summarize
@@ -28,11 +29,13 @@ def _parser() -> ArgumentParser:
     add_demo(commands)
     add_coverage(commands)
     add_shards(commands)
+    add_tokenize(commands)
     train = commands.add_parser("train", help="Train a model for one of the jobs.")
     jobs = train.add_subparsers(required=True, metavar="JOB")
     add_translation(jobs)
     add_summarization(jobs)
     add_masked_lm(jobs)
+    add_denoising(jobs)
     add_translate(commands)
     add_summarize(commands)
     add_score(commands)

@@ -23,6 +23,8 @@ _MODULES = {
     "seed_everything": "environment",
     "read_slurm_env": "environment",
     "get_bert_pretrain_data_loader": "lddl",
+    "add_special_tokens_to_tokenizer": "nemo_tokens",
+    "build_train_valid_test_datasets": "nemo",
 }
 __all__ = list(_MODULES)
 
