@@ -9,6 +9,7 @@ __all__ = ['BatchViewer']
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from itertools import islice
 
 import ipywidgets as ipw
 import numpy as np
@@ -17,8 +18,9 @@ from ..errors import InputError, require_whole_number
 from ..markup import Html
 from ..training.contract import Task
 from ..training.report import TruncatedRow
-from .base import HtmlArea, PlotArea, View, button, control, heading, row, show_if
+from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row, show_if
 from .batch_views import Guesses, Spelling, batch_figures, guess_table, role_legend, row_view
+from .dials import Dials, as_keywords, samples_plot
 from .paging import Pager
 from .report_views import lengths_plot, report_summary, row_lists, row_table
 
@@ -26,6 +28,7 @@ from .report_views import lengths_plot, report_summary, row_lists, row_table
 _ROWS_ON_PAGE = 4
 _TOKENS_ON_PAGE = 1500
 _LISTED_ON_PAGE = 8
+_UPDATES_SEARCHED = 100
 
 
 class BatchViewer(View):
@@ -41,15 +44,24 @@ class BatchViewer(View):
         budget = task.default_batch_tokens if batch_tokens is None else batch_tokens
         require_whole_number("batch_tokens", budget)
         require_whole_number("seed", seed, least=0)
-        self._task, self._spelling = task, Spelling(task.tokenizer)
-        self._count_updates = cache(task.count_updates)
+        self._given, self._dials = task, Dials(task.dials())
+        self._look_at(task)
         self._lists = row_lists(task.report)
         self._cuts: defaultdict[int, list[TruncatedRow]] = defaultdict(list)
         for cut in task.report.truncated_rows:
             self._cuts[cut.line].append(cut)
         self._lay_out(int(budget), int(seed))
         self._show_update()
+        self._show_lengths()
         self._open_list()
+
+    def _look_at(self, task: Task) -> None:
+        self._task, self._spelling = task, Spelling(task.tokenizer)
+        self._count_updates = cache(task.count_updates)
+        self._titles = {
+            group: f"denoiser {group}: {as_keywords({name: dial.value for name, dial in own.items()})}"
+            for group, own in task.dials().items()
+        }
 
     def _lay_out(self, budget: int, seed: int) -> None:
         self._epoch = control(ipw.BoundedIntText, "Epoch", width="120px", max=10**9)
@@ -62,11 +74,14 @@ class BatchViewer(View):
         self._list = control(ipw.Dropdown, "List", options=list(self._lists))
         self._figures, self._rows, self._listed = HtmlArea(), HtmlArea(), HtmlArea()
         self._summary, self._lengths = HtmlArea(report_summary(self._task.report)), PlotArea()
-        self._lengths.show(lengths_plot(self._task.report))
+        self._preview_note, self._samples = HtmlArea(), PlotArea()
         lists = row(self._list, self._list_pager.box)
         self.children = [
             row(self._epoch, self._update, self._previous, following, self._budget, self._seed),
+            self._dials.box,
             self._message,
+            self._preview_note,
+            self._samples,
             self._figures,
             row(self._row_pager.box, *[guess] * (type(self._task).guesses is not Task.guesses)),
             self._rows,
@@ -83,6 +98,9 @@ class BatchViewer(View):
         self._on(lambda: self._move(1), following)
         self._on(self._show_rows, self._row_pager.first)
         self._on(self._show_guesses, guess)
+        self._on(self._preview, *self._dials.sliders)
+        self._on(self._show_group, self._dials.group)
+        self._on(self._reset, self._dials.reset)
         self._on(self._open_list, self._list)
         self._on(self._show_list, self._list_pager.first)
 
@@ -113,7 +131,7 @@ class BatchViewer(View):
     def _show_update(self) -> None:
         updates, epoch = self._fit_epoch(), self._epoch.value
         self._batch = batch = next(self._task.updates(**self._plan(), start=self._update.value - 1))
-        self._roles = self._task.roles(batch)
+        self._roles, self._links = self._task.roles(batch), self._task.links(batch)
         self._previous.disabled = (epoch, self._update.value) == (0, 1)
         title = heading(f"Epoch {epoch:,}, update {self._update.value:,} of {updates:,}")
         self._figures.show(Html(title + batch_figures(self._task, batch)))
@@ -126,7 +144,11 @@ class BatchViewer(View):
         batch, views = self._batch, [role_legend(self._roles)]
         for place, number in enumerate(self._row_pager.shown):
             cuts = self._cuts.get(int(batch.lines[number]), [])
-            views.append(row_view(batch, number, self._roles, self._spelling, cuts))
+            views.append(
+                row_view(
+                    batch, number, self._roles, self._spelling, cuts, links=self._links, titles=self._titles
+                )
+            )
             if guesses:
                 views.append(guess_table(batch, number, guesses[place], self._spelling))
         self._rows.show(Html("".join(views)))
@@ -136,6 +158,38 @@ class BatchViewer(View):
         if not guesses or not any(guesses):
             raise InputError("The model has nothing to guess in these rows.")
         self._show_rows(guesses)
+
+    def _show_lengths(self) -> None:
+        self._lengths.show(lengths_plot(self._task.report))
+        if group := self._dials.group.value:
+            self._samples.show(samples_plot(self._task.histograms(group)))
+
+    def _preview(self) -> None:
+        changes = self._dials.changes
+        self._look_at(self._given.preview(changes) if changes else self._given)
+        wanted = "; ".join(f"{group} with {as_keywords(values)}" for group, values in changes.items())
+        note = f"A preview of {wanted}. The task is unchanged: to train so, build it with these values."
+        self._preview_note.show(callout(note) if changes else "")
+        self._show_group()
+
+    def _reset(self) -> None:
+        with self._quietly():
+            self._dials.put_back()
+        self._preview()
+
+    def _show_group(self) -> None:
+        """Show the chosen group's sliders and lengths, and its next row from this update on."""
+        self._dials.show_group()
+        self._show_lengths()
+        self._fit_epoch()
+        start, group = self._update.value - 1, self._dials.group.value
+        updates = enumerate(islice(self._task.updates(**self._plan(), start=start), _UPDATES_SEARCHED), start)
+        with self._quietly():
+            self._update.value = 1 + next(
+                (at for at, batch in updates if group in np.asarray(batch.groups)), start
+            )
+        self._show_update()
+        self._row_pager.first.value = 1 + int(np.argmax(self._batch.groups == group))
 
     def _open_list(self) -> None:
         if self._lists:
@@ -149,4 +203,12 @@ class BatchViewer(View):
 
     def _static(self) -> str:
         corpus = heading("The whole corpus") + self._lengths.html("Histograms of length")
-        return self._figures.value + self._rows.value + corpus + self._summary.value + self._listed.value
+        preview = self._preview_note.value + self._samples.html("Histograms of sampled lengths")
+        return (
+            preview
+            + self._figures.value
+            + self._rows.value
+            + corpus
+            + self._summary.value
+            + self._listed.value
+        )

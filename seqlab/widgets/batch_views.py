@@ -46,38 +46,51 @@ class Spelling:
         return piece.replace("\n", "↵")
 
 # %% ../../nbs/widgets/batch_views.ipynb #bfe2246a
+_BOLD = "font-weight:700;"
+_SPEAKERS = ("system", "user", "tool")
+_LINKS = [tint(COLOURS[number]) for number in (5, 1, 2, 4, 3)]  # not the colour of a plain target
 _ROLES = {
     "prompt": tint(INK) + "border-color:transparent;",
+    "system": tint(COLOURS[5]),
+    "user": tint(COLOURS[2]),
+    "tool": tint(COLOURS[1]),
     "target": tint(COLOURS[0]),
     "masked": tint(COLOURS[1]),
     "replaced": tint(COLOURS[4]),
     "kept": tint(COLOURS[2]),
-    "sentinel": tint(COLOURS[5]),
+    "mode": tint(INK) + _BOLD,
+    "sentinel": tint(COLOURS[5]) + _BOLD,
     "padding": f"border:1px dashed {INK};opacity:.8;",
 }
 _OTHER_ROLE = tint(COLOURS[3])
 _LOSS = "border-bottom:3px solid currentColor;"
 
 
-def _chips(side: Side, row: int, roles: Sequence[str], stretch: range, spelling: Spelling) -> Iterator[Chip]:
+def _chips(
+    side: Side, row: int, roles: Sequence[str], links: Sequence[int], stretch: range, spelling: Spelling
+) -> Iterator[Chip]:
     ids = side.ids[row].tolist()
     labels = side.arrays["labels"][row].tolist() if "labels" in side.arrays else [NO_LOSS] * len(ids)
     for role, places in groupby(stretch, roles.__getitem__):
         if role == "padding":
             yield Chip(f"padding × {len(list(places)):,}", _ROLES[role], special=True)
             continue
-        for place in places:
-            index, label = ids[place], labels[place]
-            notes = [role] * (role not in ("prompt", "target"))
+        for number, place in enumerate(places):
+            index, label, link = ids[place], labels[place], links[place]
+            is_plain = role in ("prompt", "target") or link or (role in _SPEAKERS and number)
+            notes = [] if is_plain else [role]
             if label not in (NO_LOSS, index):
                 notes.append(spelling.of(label))
-            style = _ROLES.get(role, _OTHER_ROLE) + _LOSS * (label != NO_LOSS)
-            tooltip = f"{role}, id {index}, position {place}"
+            style, tooltip = _ROLES.get(role, _OTHER_ROLE), f"{role}, id {index}, position {place}"
+            if link:
+                style = _LINKS[(link - 1) % len(_LINKS)] + _BOLD * (role == "sentinel")
+                tooltip += f", span {link}"
+            style += _LOSS * (label != NO_LOSS)
             yield Chip(spelling.of(index), style, notes, tooltip, index in spelling.special)
 
 
-def _parts(side: Side, row: int) -> Iterator[tuple[str, range]]:
-    """A row's packed examples and segments, each with its name. Padding goes with the last."""
+def _parts(side: Side, row: int) -> Iterator[tuple[str, range, bool]]:
+    """A row's packed examples and segments: the name, the places, and whether another example precedes."""
     length, width = side.lengths[row], side.ids.shape[1]
     examples, segments = np.zeros((2, length), dtype=np.int64)
     if "position_ids" in side.arrays:
@@ -88,7 +101,7 @@ def _parts(side: Side, row: int) -> Iterator[tuple[str, range]]:
     for start, end in pairwise([0, *starts.tolist(), width]):
         names = [f"example {examples[start] + 1}"] if examples.any() else []
         names += [f"segment {segments[start]}"] if segments.any() else []
-        yield ", ".join(names), range(start, end)
+        yield ", ".join(names), range(start, end), bool(start and examples[start] > examples[start - 1])
 
 
 def role_legend(roles: Mapping[str, np.ndarray]) -> Html:
@@ -100,8 +113,12 @@ def role_legend(roles: Mapping[str, np.ndarray]) -> Html:
     )
 
 # %% ../../nbs/widgets/batch_views.ipynb #b4407a7f
-def _caption(batch: Batch, row: int, cuts: Sequence[TruncatedRow]) -> str:
-    facts = [f"line {batch.lines[row]:,}"] + ([] if batch.groups is None else [str(batch.groups[row])])
+_BOUNDARY = f'<div role="separator" style="grid-column:1/-1;border-top:2px dotted {INK};margin:3px 0"></div>'
+
+
+def _caption(batch: Batch, row: int, cuts: Sequence[TruncatedRow], titles: Mapping[str, str]) -> str:
+    groups = [] if batch.groups is None else [str(batch.groups[row])]
+    facts = [f"line {batch.lines[row]:,}", *(titles.get(group, group) for group in groups)]
     facts += [f"{name} = {values[row]}" for name, values in batch.per_row.items()]
     warnings = [f"✂ {cut.side} truncated: {counted(cut.tokens_lost, 'token')} lost" for cut in cuts]
     style = (
@@ -118,16 +135,26 @@ def row_view(
     roles: Mapping[str, np.ndarray],
     spelling: Spelling,
     cuts: Sequence[TruncatedRow] = (),
+    *,
+    links: Mapping[str, np.ndarray] | None = None,
+    titles: Mapping[str, str] | None = None,
 ) -> Html:
-    """One row, counted from 0: a line of chips for each side, packed example and segment."""
+    """One row, counted from 0: a line of chips for each side, packed example and segment.
+
+    titles: what to call a group of rows, in place of its bare name.
+    """
     lines = []
     for name, side in batch.sides.items():
-        for part, stretch in _parts(side, row):
+        own_links = links[name][row].tolist() if links and name in links else [0] * side.ids.shape[1]
+        for part, stretch, follows in _parts(side, row):
             title = ", ".join(filter(None, [name * (len(batch.sides) > 1 or not part), part]))
-            chips = chip_line(list(_chips(side, row, roles[name][row].tolist(), stretch, spelling)))
+            chips = chip_line(
+                list(_chips(side, row, roles[name][row].tolist(), own_links, stretch, spelling))
+            )
+            lines += [_BOUNDARY] * follows
             lines.append(f'<div style="opacity:.8;padding-top:5px">{as_html(title)}</div>{chips}')
     grid = "display:grid;grid-template-columns:max-content minmax(0,1fr);gap:3px 12px"
-    body = f'{_caption(batch, row, cuts)}<div style="{grid}">{"".join(lines)}</div>'
+    body = f'{_caption(batch, row, cuts, titles or {})}<div style="{grid}">{"".join(lines)}</div>'
     return Html(f'<div style="padding:6px 0;border-top:1px solid #8884">{body}</div>')
 
 # %% ../../nbs/widgets/batch_views.ipynb #5e0453ad
