@@ -14,11 +14,13 @@ _MODULES = {
     "read_parallel": "corpora.parallel",
     "read_summaries": "corpora.summaries",
     "read_documents": "corpora.documents",
+    "read_conversations": "corpora.conversations",
     "write_sample": "corpora.samples",
     "coverage": "vocab.coverage",
     "extend_tokenizer": "vocab.extension",
     "Translator": "evaluation.translator",
     "Summarizer": "evaluation.summarizer",
+    "Responder": "evaluation.responder",
     "translation_scores": "evaluation.translation_scores",
     "rouge": "evaluation.rouge",
     "schedule": "training.schedules",
@@ -29,6 +31,7 @@ _MODULES = {
     "compare": "training.comparison",
     "Translation": "tasks.translation",
     "Summarization": "tasks.summarization",
+    "Chat": "tasks.chat",
     "CoverageExplorer": "widgets.coverage_explorer",
     "ScheduleExplorer": "widgets.schedule_explorer",
     "BatchViewer": "widgets.batch_viewer",
@@ -36,6 +39,7 @@ _MODULES = {
     "write_shards": "shards.writing",
     "ShardLoader": "shards.loader",
     "MaskedLM": "tasks.masked_lm",
+    "Denoising": "tasks.denoising",
 }
 __all__ = list(_MODULES)
 
