@@ -5,7 +5,7 @@ SEQLAB_DATA ?= $(wildcard $(abspath ../shared/data))
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test lint exports notebooks pytest export
+.PHONY: setup demo test lint exports notebooks pytest faults export
 
 setup: $(VENV)/.installed
 
@@ -36,6 +36,10 @@ notebooks: setup
 
 pytest: setup
 	SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+# 100 runs of the five jobs are killed at seeded moments, resumed, and compared with unbroken ones.
+faults: setup
+	OMP_NUM_THREADS=1 $(BIN)/python tests/kills.py
 
 # After editing a notebook.
 export: setup

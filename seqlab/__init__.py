@@ -25,6 +25,7 @@ _MODULES = {
     "rouge": "evaluation.rouge",
     "schedule": "training.schedules",
     "train": "training.loop",
+    "prepare_once": "training.handover",
     "Run": "training.run",
     "load_run": "training.run",
     "find_lr": "training.rate_sweep",

@@ -241,7 +241,7 @@ def test_running_out_of_memory_shows_the_remedy_and_a_retry_works(new_task, tmp_
     panel.start()
     with pytest.raises(torch.OutOfMemoryError):
         panel.wait()
-    assert "Lower Tokens a pass" in shown(panel)
+    assert "The memory ran out for a single row" in shown(panel)
     hook.remove()
     named(panel, "Tokens a pass").value = "64"
     named(panel, "Start").click()

@@ -14,7 +14,7 @@ from typing import Any
 
 import seqlab as sl
 from .options import Commands, add_command, add_encoding, given
-from .training import add_job, train_task
+from .training import add_job
 from ..corpora.lines import read_lines
 from ..errors import InputError
 
@@ -26,7 +26,7 @@ def _json_object(text: str) -> dict[str, Any]:
         raise ArgumentTypeError("""give a JSON object, as in '{"enable_thinking": false}'""") from None
 
 
-def _chat(arguments: Namespace) -> int:
+def _chat(arguments: Namespace) -> Any:
     """Fine-tune a model on instructions or conversations."""
     reading = given(arguments, "encoding")
     if "columns" in arguments:
@@ -40,7 +40,7 @@ def _chat(arguments: Namespace) -> int:
     if options.get("template", "").endswith(".jinja"):
         options["template"] = "\n".join(read_lines(options["template"]))
     options["generation"] = given(arguments, "max_new_tokens")
-    return train_task(sl.Chat(arguments.model, conversations, valid=valid, **options), arguments)
+    return sl.Chat(arguments.model, conversations, valid=valid, **options)
 
 
 def add_chat(jobs: Commands) -> None:

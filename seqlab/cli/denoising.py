@@ -14,7 +14,7 @@ from typing import Any
 import seqlab as sl
 from .masking import READING, add_reading, as_source
 from .options import Commands, add_command, add_encoding, given
-from .training import add_job, train_task
+from .training import add_job
 from ..errors import InputError
 
 # %% ../../nbs/cli/denoising.ipynb #6f5b5735
@@ -81,7 +81,7 @@ def _mixture(name: str) -> Any:
         raise InputError(f"{name}, line {error.lineno}, is not JSON: {error.msg}.") from None
 
 
-def _denoising(arguments: Namespace) -> int:
+def _denoising(arguments: Namespace) -> Any:
     """Pretrain an encoder-decoder with T5's, prefix-LM's or UL2's objective."""
     from seqlab.pretrained import load_config
 
@@ -91,7 +91,7 @@ def _denoising(arguments: Namespace) -> int:
     if "valid" in arguments:
         options["valid"] = _corpus(arguments.valid, reading)
     model = load_config(arguments.model) if "from_config" in arguments else arguments.model
-    return train_task(sl.Denoising(model, _corpus(arguments.train, reading), **options), arguments)
+    return sl.Denoising(model, _corpus(arguments.train, reading), **options)
 
 
 def add_denoising(jobs: Commands) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import seqlab as sl
 from .options import Commands, add_command, add_encoding, given
-from .training import add_job, train_task
+from .training import add_job
 from ..errors import InputError
 
 # %% ../../nbs/cli/masking.ipynb #0b8ea7e5
@@ -99,7 +99,7 @@ def add_shards(commands: Commands) -> None:
     parser.add_argument("--dask", metavar="ADDRESS", help="run on the Dask cluster with this scheduler")
 
 # %% ../../nbs/cli/masking.ipynb #c41280ec
-def _masked_lm(arguments: Namespace) -> int:
+def _masked_lm(arguments: Namespace) -> Any:
     """Train an encoder to fill masks, on documents or shards."""
     from seqlab.pretrained import load_config
     from seqlab.shards.layout import is_shard_folder
@@ -111,7 +111,7 @@ def _masked_lm(arguments: Namespace) -> int:
     model = load_config(arguments.model) if "from_config" in arguments else arguments.model
     valid = corpus(arguments.valid) if "valid" in arguments else None
     options = given(arguments, *_ROWS, "tokenizer", "extend")
-    return train_task(sl.MaskedLM(model, corpus(arguments.train), valid=valid, **options), arguments)
+    return sl.MaskedLM(model, corpus(arguments.train), valid=valid, **options)
 
 
 def add_masked_lm(jobs: Commands) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 import seqlab as sl
 from .options import Commands, given
 from .texts import add_rewriting, rewrite_lines
-from .training import add_job, train_task
+from .training import add_job
 
 # %% ../../nbs/cli/summaries.ipynb #0e1da9a7
-def _summarization(arguments: Namespace) -> int:
+def _summarization(arguments: Namespace) -> Any:
     """Fine-tune a model on documents and their summaries."""
 
     def read(path: str) -> Any:
@@ -26,7 +26,7 @@ def _summarization(arguments: Namespace) -> int:
     valid = read(arguments.valid) if "valid" in arguments else None
     options = given(arguments, "extend", "prefix", "max_length", "max_target_length", "scored_rows")
     options["generation"] = given(arguments, "num_beams", "max_new_tokens")
-    return train_task(sl.Summarization(arguments.model, summaries, valid=valid, **options), arguments)
+    return sl.Summarization(arguments.model, summaries, valid=valid, **options)
 
 
 def add_summarization(jobs: Commands) -> None:

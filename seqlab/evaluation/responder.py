@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from ..corpora.chat_messages import Conversation
 from ..errors import InputError, require_whole_number
 from .generation import Written, generation_settings, position_limit
+from .memory import Pieces
 from .usage import recall_usage
 from ..notices import counted, notify
 from ..objectives.answers import AnswerFinder, Messages, Unclear
@@ -122,6 +123,7 @@ def write_replies(
     wanted, stops = settings.max_new_tokens, torch.tensor(settings.eos_token_id or []).flatten().tolist()
     order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
     written: dict[int, Written] = {}
+    pieces = Pieces(batch_size)
     with tqdm(total=len(order), unit="reply", delay=5, leave=False, disable=not show_progress) as bar:
         while (start := len(written)) < len(order):
             longest = len(prompts[order[start]])
@@ -133,8 +135,9 @@ def write_replies(
             settings.max_new_tokens = min(wanted, most - longest) if most else wanted
             # A prompt that leaves little room must not cut its neighbours' replies short.
             fit = 1 if settings.max_new_tokens < wanted else max(1, _MOST_PROMPT_TOKENS // longest)
-            rows = order[start : start + min(batch_size, fit)]
-            outputs = _continued(model, [prompts[row] for row in rows], deepcopy(settings))
+            rows = order[start : start + min(pieces.size, fit)]
+            batch = [prompts[row] for row in rows]
+            outputs = pieces.map(lambda piece: _continued(model, piece, deepcopy(settings)), batch)
             written |= {row: _written(chat, ids, stops) for row, ids in zip(rows, outputs, strict=True)}
             bar.update(len(rows))
     return [written[row] for row in range(len(prompts))]

@@ -9,7 +9,9 @@ __all__ = ['Value', 'pack', 'unpack', 'prepare_once']
 import mmap
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from tempfile import TemporaryFile
+from threading import Lock
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -17,8 +19,9 @@ import torch
 import torch.distributed as dist
 
 from ..errors import InputError
+from ..notices import notify
 from .devices import processes
-from .ranks import as_a_team, channel, gather
+from .ranks import anyone, as_a_team, channel, gather
 
 # %% ../../nbs/training/handover.ipynb #9f81a691
 _ALIGNMENT = 64
@@ -52,6 +55,7 @@ def unpack(descriptor: int, spans: _Spans) -> Any:
 # %% ../../nbs/training/handover.ipynb #a8eb469f
 Value = TypeVar("Value")
 _PIECE = 2**26
+_building = Lock()  # held while one process works alone, so that a call within a call waits for nobody
 
 
 def _broadcast(file: IO[bytes], size: int) -> None:
@@ -72,14 +76,14 @@ def prepare_once(build: Callable[[], Value]) -> Value:
     """Call `build` in the first process while the others wait, and give each the result, or the error."""
     if not callable(build):
         raise InputError("prepare_once takes a function, as in prepare_once(lambda: sl.Translation(...)).")
-    if processes().num_processes == 1:
+    if processes().num_processes == 1 or _building.locked():
         return build()
-    with as_a_team(), TemporaryFile() as file:
-        if processes().is_main_process:
-            value = build()
-            gather(spans := pack(value, file))
-            _broadcast(file, spans[-1][1])
-            return value
-        spans = gather([])[0]
+    with as_a_team(), _building, TemporaryFile() as file:
+        held = [build()] if processes().is_main_process else []
+        spans = gather(pack(held, file) if held else [])[0]
         _broadcast(file, spans[-1][1])
-        return unpack(file.fileno(), spans)
+        with suppress(OSError, RuntimeError, InputError):  # as each library reports a missing file
+            held = held or unpack(file.fileno(), spans)
+        if anyone(not held):
+            notify("Some processes cannot open the files that the first has made, and prepare their own.")
+        return held[0] if held else build()

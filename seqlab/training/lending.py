@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['widen', 'on_the_host', 'replaced_model', 'adapting', 'take_weights', 'recomputes', 'recompute', 'memory_use',
-           'smaller', 'tidy_errors']
+           'too_long', 'smaller', 'tidy_errors']
 
 # %% ../../nbs/training/lending.ipynb #7d142e20
 from collections.abc import Iterator
@@ -95,17 +95,21 @@ def memory_use(settings: Settings) -> tuple[int, bool]:
     return settings.micro_batch_tokens, settings.gradient_checkpointing
 
 
+def too_long(row: Batch, model: PreTrainedModel) -> OutOfMemory:
+    even = ", even with gradient checkpointing" if model.training and recomputes(model) else ""
+    return OutOfMemory(
+        f"The memory ran out for a single row of {row.tokens:,} tokens (line {row.lines[0]}){even}. "
+        f"Lower the task's max_length, or use {_FOR_LESS_MEMORY}."
+    )
+
+
 def smaller(settings: Settings, part: Batch, model: PreTrainedModel) -> Settings:
     """The settings to try next, now that `part` has not fitted."""
     if len(part) > 1:
         return replace(settings, micro_batch_tokens=part.padded_tokens // 2)
     if model.training and model.supports_gradient_checkpointing and not recomputes(model):
         return replace(settings, gradient_checkpointing=True)
-    even = ", even with gradient checkpointing" if model.training and recomputes(model) else ""
-    raise OutOfMemory(
-        f"The memory ran out for a single row of {part.tokens:,} tokens (line {part.lines[0]}){even}. "
-        f"Lower the task's max_length, or use {_FOR_LESS_MEMORY}."
-    )
+    raise too_long(part, model)
 
 # %% ../../nbs/training/lending.ipynb #6cd5d95d
 def _release_frames(error: BaseException | None) -> None:

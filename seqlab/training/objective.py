@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batching.batch import NO_LOSS, Batch
+from ..evaluation.memory import is_out_of_memory
 from ..notices import notify
 from .contract import Inputs, Task
 from .token_loss import Loss, loss_from_hidden, loss_from_logits
@@ -103,6 +104,8 @@ def _disagreement(task: Task, batch: Batch) -> str | None:
     try:
         fast = mean_loss(low_memory=True)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
         return f"it cannot run without its logits ({error})"
     if math.isfinite(own) and not math.isclose(fast, own, rel_tol=2e-5, abs_tol=1e-5):
         return f"its own loss is {own:.5f} where the low-memory loss is {fast:.5f}"

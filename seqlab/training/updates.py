@@ -34,6 +34,7 @@ from seqlab.training.lending import (
     replaced_model,
     smaller,
     tidy_errors,
+    too_long,
     widen,
 )
 from .objective import Objective, low_memory_loss_is_exact
@@ -44,6 +45,16 @@ from .sharding import shard, sliced_like, whole
 from .tally import Tally
 
 # %% ../../nbs/training/updates.ipynb #9579d861
+def _has_exact_fast_loss(task: Task, settings: Settings) -> bool:
+    first = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))
+    verdicts: list[bool] = []
+    for row in (0, np.argmin(sum(side.lengths for side in first.sides.values()))):
+        part = first.take(np.array([row]))
+        if fits(partial(lambda one: verdicts.append(low_memory_loss_is_exact(task, one)), part)):
+            return verdicts[0]
+    raise too_long(part, task.model)
+
+
 class Updater:
     """A task's model with its optimizer, on this process's device. `stack` ends its loan of the model."""
 
@@ -52,8 +63,7 @@ class Updater:
         self._announced = settings
         self._adapted = stack.enter_context(adapting(task, settings)) if settings.lora else None
         self.whole_model = task.model  # under FSDP it is on the host, and as new as the last `collect`
-        first = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))
-        exact = low_memory_loss_is_exact(task, first)
+        exact = _has_exact_fast_loss(task, settings)
         if settings.fsdp:
             stack.enter_context(replaced_model(task, twin(task.model)))
         if settings.gradient_checkpointing:

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from ..evaluation.memory import Pieces
 from .contract import Output
 from .ranks import anyone, gather
 from .updates import Updater
@@ -25,7 +24,7 @@ _ROWS_BETWEEN_STOPS = 32
 
 
 def _predictions(updater: Updater, stop: Event) -> list[Output]:
-    task, accelerator, pieces = updater.task, updater.accelerator, Pieces(_ROWS_BETWEEN_STOPS)
+    task, accelerator = updater.task, updater.accelerator
     # A sharded model writes only if all processes write the same, so they cannot share the rows out.
     rank, ranks = (0, 1) if updater.settings.fsdp else (accelerator.process_index, accelerator.num_processes)
     numbered: dict[int, Output] = {}
@@ -35,7 +34,7 @@ def _predictions(updater: Updater, stop: Event) -> list[Output]:
             break
         rows = range(task.scored_rows)[start + rank :: ranks][:_ROWS_BETWEEN_STOPS]
         with updater.usable_model():
-            numbered.update(zip(rows, pieces.map(task.predict, rows), strict=True))
+            numbered.update(zip(rows, task.predict(rows) if rows else [], strict=True))
     return [output for _, output in sorted(ChainMap(*gather(numbered)).items())]
 
 

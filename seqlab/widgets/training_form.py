@@ -36,7 +36,7 @@ _KEYWORDS = [field.name for field in fields(Request)]
 
 
 def _stored_options(stored: Mapping[str, Any]) -> dict[str, Any]:
-    options = {name: stored[name] for name in _KEYWORDS if name in stored}
+    options = {name: stored[name] for name in _KEYWORDS if name in stored and name != "fsdp"}
     return options | {"warmup": stored.get("warmup_steps")}
 
 

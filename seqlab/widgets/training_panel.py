@@ -73,7 +73,7 @@ def _figures(run: Run, phase: str | None = None) -> Html:
         figures.pop("time left", None)
     if run._validations:
         figures[f"validation {run._best_by}"] = as_text(run._validations[-1].get(run._best_by, ""))
-    if phase and hardware().kind == "cuda":
+    if phase and hardware().kind == "cuda" and torch.cuda.memory_allocated():  # none, if others train
         figures["GPU memory"] = f"{torch.cuda.memory_reserved() / 2**30:.1f} GB"
     return headline(figures)
 
@@ -107,7 +107,7 @@ class TrainingPanel(View):
                 f"TrainingPanel takes a task, such as sl.Translation(model, pairs, ...), "
                 f"not {type(task).__name__}."
             )
-        self._task, self._progress = task, progress
+        self._task, self._progress, self._devices = task, progress, options.get("devices") or 1
         self._foreground = "google.colab" in sys.modules if foreground is None else foreground
         self._worker: Worker | None = None
         self._stored: Run | None = None
@@ -247,6 +247,7 @@ class TrainingPanel(View):
             chosen = self._stored and self._stored.settings["precision"]
             precision = chosen or automatic_precision(self._task.model.config, device)
         facts = [device.name, f"{device.memory / 2**30:.0f} GB of memory", f"training in {precision}"]
+        facts += [f"{self._devices} processes"] * (self._devices > 1)
         title = f"{type(self._task).__name__} with {type(self._task.model).__name__}"
         self._device.show(Html(f"<b>{as_html(title)}</b> &ensp; {as_html(' · '.join(facts))}"))
 
@@ -291,7 +292,8 @@ class TrainingPanel(View):
         if not text.strip():
             self._reply.show("Type a text for the model first.")
         elif (worker := TrainingPanel._training) and worker.active:
-            self._reply.show("Waiting for the current update or validation to end…")
+            awaited = "the current update or validation" if worker.trains_here else "training"
+            self._reply.show(f"Waiting for {awaited} to end…")
             worker.between_updates(lambda: self._answer(text))
         else:
             self._reply.show("Working…")

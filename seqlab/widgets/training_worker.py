@@ -14,15 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..errors import InputError
 from ..notices import logger
 from ..training.contract import Output, Task
 from ..training.loop import Progress, run_training
 from ..training.run import Run
 from ..training.settings import Request
-from ..training.watching import Watcher
+from ..training.watching import Stop, Watcher
 
 # %% ../../nbs/widgets/training_worker.ipynb #1cba2d43
 @contextmanager
@@ -49,11 +47,8 @@ def explained(error: BaseException) -> str:
         return str(error)
     if isinstance(error, KeyboardInterrupt):
         return "A second interrupt ended training at once. Updates since the last checkpoint will be redone."
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return (
-            "The memory ran out. Lower Tokens a pass, which leaves the updates as they are, or give the "
-            "panel gradient_checkpointing=True."
-        )
+    if isinstance(error, SystemExit):
+        return "A signal ended training, with a checkpoint. Resume goes on from there."
     if isinstance(error, OSError):
         return f"{error}\nCheck that the folder can be written to and that its disk has room, then try again."
     return f"{type(error).__name__}: {error}\nThe panel's wait() raises this error with its traceback."
@@ -65,8 +60,8 @@ class Worker(Watcher):
     def __init__(self, task: Task, folder: Path, *, foreground: bool) -> None:
         self.task, self.folder, self.foreground = task, folder, foreground
         self.listeners: list[Callable[[], object]] = []
-        self.stop, self.ended = threading.Event(), threading.Event()
-        self.active, self.phase = True, "preparing"
+        self.stop, self.ended = Stop(), threading.Event()
+        self.active, self.phase, self.trains_here = True, "preparing", True
         self.run: Run | None = None
         self.error: BaseException | None = None
         self.samples: tuple[int, Sequence[Output]] | None = None
@@ -76,6 +71,7 @@ class Worker(Watcher):
 
     def launch(self, request: Request, progress: Progress | None) -> None:
         """Train. In the foreground this returns at the end, and otherwise at once."""
+        self.trains_here = (request.devices or 1) == 1
         if self.foreground:
             self._train(request, progress)
         else:
@@ -98,6 +94,10 @@ class Worker(Watcher):
                 )
         except (Exception, KeyboardInterrupt) as error:
             self.error = error
+        except SystemExit as error:
+            self.error = error
+            if self.foreground:  # the signal was meant for this process
+                raise
         finally:
             with self._handover:
                 self.active = False
@@ -128,7 +128,8 @@ class Worker(Watcher):
         self._tell("training")
 
     def on_update(self, run: Run, row: dict[str, Any]) -> None:
-        self._act()
+        if self.trains_here:
+            self._act()
         self._tell("training")
 
     def on_validation_start(self, run: Run) -> None:
