@@ -10,7 +10,9 @@ TEXTS = [" ".join(english for english, _ in PAIRS[start % 7 :: 1 + start % 5]) f
 
 def sentinel_ids(tokenizer):
     found = (re.fullmatch(r"<extra_id_(\d+)>", piece) for piece in tokenizer.get_vocab())
-    return tokenizer.convert_tokens_to_ids([each[0] for each in sorted(filter(None, found), key=lambda m: int(m[1]))])
+    return tokenizer.convert_tokens_to_ids(
+        [each[0] for each in sorted(filter(None, found), key=lambda m: int(m[1]))]
+    )
 
 
 def rebuild(source, target, sentinels):

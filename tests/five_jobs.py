@@ -67,5 +67,5 @@ def assert_alike(run, other):
     for table in (timeless, lambda each: each.validation.filter(like="loss")):
         mine, theirs = table(run), table(other)
         assert sorted(mine) == sorted(theirs)
-        values = (each[sorted(each)].to_numpy(float) for each in (mine, theirs))
+        values = (each[sorted(each)].to_numpy(float, copy=True) for each in (mine, theirs))
         torch.testing.assert_close(*values, rtol=2e-4, atol=1e-6, equal_nan=True)

@@ -1,5 +1,6 @@
 """Real processes that are cheap to start, as each is a fork of one interpreter that has done the imports."""
 
+import gc
 import multiprocessing.forkserver
 import os
 import socket
@@ -28,6 +29,7 @@ def _context():
 
 
 def _serve(work, variables, line):
+    gc.freeze()  # or each collection would copy all the pages of the imports
     os.environ.update(variables)
     tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which a killed process leaves behind
     try:

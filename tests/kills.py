@@ -1,6 +1,6 @@
 """Kill runs of the five jobs at seeded random moments, resume them, and compare each with an unbroken run.
 
-    python tests/kills.py [--kills 100] [--seed 0]
+python tests/kills.py [--kills 100] [--seed 0]
 """
 
 import argparse
@@ -50,10 +50,16 @@ def _kill_at(share, script, folder, unbroken):
     # The wait is timed from the latest update, or a busy machine would move every kill towards the start.
     ticks = _ticks(unbroken)
     moment = ticks[0] + share * (ticks[-1] - ticks[0])
-    passed, process, deadline = bisect(ticks, moment), Process(partial(script, folder)), time.monotonic() + 120
+    passed, process, deadline = (
+        bisect(ticks, moment),
+        Process(partial(script, folder)),
+        time.monotonic() + 120,
+    )
     while len(seen := _ticks(folder)) < passed and time.monotonic() < deadline:
         time.sleep(0.002)
-    time.sleep(max(0, seen[passed - 1] + moment - ticks[passed - 1] - time.monotonic()) if seen[passed - 1 :] else 0)
+    time.sleep(
+        max(0, seen[passed - 1] + moment - ticks[passed - 1] - time.monotonic()) if seen[passed - 1 :] else 0
+    )
     process.kill()
     return result(process.outcome()) == -signal.SIGKILL and len(_ticks(folder)) < len(ticks)
 
@@ -100,7 +106,9 @@ def main():
     arguments, moments, matches = parser.parse_args(), Counter(), 0
     with TemporaryDirectory() as scratch:
         folders = {family: save_tiny_model(family, Path(scratch, family)) for family in FAMILIES}
-        for name, doing, difference in kill_and_resume(arguments.kills, arguments.seed, folders, Path(scratch)):
+        for name, doing, difference in kill_and_resume(
+            arguments.kills, arguments.seed, folders, Path(scratch)
+        ):
             print(f"{name}, while {doing}: {repr(difference) if difference else 'identical'}", flush=True)
             moments[doing] += 1
             matches += not difference

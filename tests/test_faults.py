@@ -6,6 +6,8 @@ import math
 import os
 import signal
 import time
+from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -46,29 +48,33 @@ def test_runs_of_every_job_that_are_killed_at_random_moments_end_as_if_unbroken(
     assert differences == [None] * 5
 
 
-@pytest.mark.parametrize("target", ["checkpoints/step-4", ".model.former", "model"])
-@pytest.mark.parametrize("before", [True, False])
-def test_a_kill_beside_each_rename_of_a_save_loses_nothing(train, unbroken, tmp_path, target, before):
-    def die_while_saving():
-        rename = os.rename
+def test_a_kill_on_either_side_of_each_rename_of_a_save_loses_nothing(folders, tmp_path):
+    def train(folder):
+        call = CALL | {"steps": 2, "eval_every": 1, "save_every": 1, "warmup": 0}
+        return sl.train(build("masked_lm", folders, dropout=0.1), folder, **call)
+
+    def die_at(moment, folder):
+        rename, moments = os.rename, count()
 
         def rename_or_die(source, destination):
-            # The first model replaces none, so this waits for the second.
-            is_due = destination == tmp_path / target and (tmp_path / "checkpoints/step-2").exists()
-            is_due &= target != "model" or (tmp_path / ".model.former").exists()
-            if not (is_due and before):
-                rename(source, destination)
-            if is_due:
-                os.kill(os.getpid(), signal.SIGKILL)
+            for act in (lambda: rename(source, destination), lambda: None):
+                if next(moments) == moment:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                act()
 
         os.rename = rename_or_die
-        train(tmp_path, save_every=2 if "step" not in target else 1)
+        train(folder)
 
-    assert Process(die_while_saving).outcome() == -signal.SIGKILL
-    if "step" not in target:
-        assert sl.Translator(sl.load_run(tmp_path).model_dir).translate(["Hi"], max_new_tokens=1)
-    assert_identical(train(tmp_path), unbroken)
-    assert [path.name for path in tmp_path.rglob(".*")] in ([], [".lock"])
+    unbroken = train(tmp_path / "unbroken")
+    assert (
+        unbroken.metrics["step"] == 2
+    )  # so five renames: two checkpoints, and a model that replaces another
+    for moment in range(10):
+        folder = tmp_path / str(moment)
+        assert Process(partial(die_at, moment, folder)).outcome() == -signal.SIGKILL
+        assert (sl.load_run(folder).model_dir / "model.safetensors").exists() == (moment >= 3)
+        assert_identical(train(folder), unbroken)
+        assert {path.name for path in folder.rglob(".*")} <= {".lock"}
 
 
 def test_a_run_needs_no_links(train, unbroken, tmp_path, monkeypatch):
@@ -189,14 +195,16 @@ def test_an_update_that_does_not_fit_is_done_in_smaller_parts(folders, tmp_path,
     torch.testing.assert_close(last_state(tight), last_state(roomy))
     assert tight.outputs.equals(roomy.outputs)
     tokens = sl.load_run(tight.folder).settings["micro_batch_tokens"]
-    assert tokens < 240 and f"Going on with micro_batch_tokens={tokens}," in capsys.readouterr().err
+    assert tokens < 240 and f"Going on with micro_batch_tokens={tokens}." in capsys.readouterr().err
     assert sl.train(task, tight.folder, **call | {"steps": 3}).settings["micro_batch_tokens"] == tokens
 
 
 def test_then_comes_gradient_checkpointing_and_then_a_clear_error(folders, tmp_path):
     task, call = build("translation", folders), CALL | {"steps": 2}
     roomy, model = sl.train(task, tmp_path / "roomy", **call), task.model
-    with limit_memory(model, lambda rows: not model.training or model.encoder.block[0].gradient_checkpointing):
+    with limit_memory(
+        model, lambda rows: not model.training or model.encoder.block[0].gradient_checkpointing
+    ):
         tight = sl.train(task, tmp_path / "tight", **call)
     assert_alike(tight, roomy)
     assert sl.load_run(tight.folder).settings["gradient_checkpointing"]

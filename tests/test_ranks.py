@@ -31,7 +31,9 @@ def folders(tiny_folder):
 
 @pytest.fixture(scope="module")
 def alone(folders, tmp_path_factory):
-    return cache(lambda job, **more: sl.train(build(job, folders), tmp_path_factory.mktemp(job), **CALL | more))
+    return cache(
+        lambda job, **more: sl.train(build(job, folders), tmp_path_factory.mktemp(job), **CALL | more)
+    )
 
 
 def together(work, **options):
@@ -112,7 +114,9 @@ def test_an_error_in_one_process_is_raised_in_all(folders, tmp_path, failing, tr
     def work(rank):
         task = build("translation", folders)
         if rank == failing:
-            fail = lambda module, *_: 1 / 0 if module.training == training and (tmp_path / "history.jsonl").exists() else None  # noqa: E731
+            fail = lambda module, *_: (
+                1 / 0 if module.training == training and (tmp_path / "history.jsonl").exists() else None
+            )  # noqa: E731
             task.model.decoder.register_forward_hook(fail)
         sl.train(task, tmp_path, **CALL)
 
@@ -209,7 +213,12 @@ def test_sruns_missing_variables_are_named(folders, tmp_path):
 
 @pytest.mark.parametrize(
     ("nodes", "first"),
-    [("gpu[07-08,11]", "gpu07"), ("a1,b[2-3]", "a1"), ("rack[1-2]-n[003,005]", "rack1-n003"), ("solo", "solo")],
+    [
+        ("gpu[07-08,11]", "gpu07"),
+        ("a1,b[2-3]", "a1"),
+        ("rack[1-2]-n[003,005]", "rack1-n003"),
+        ("solo", "solo"),
+    ],
 )
 def test_the_tasks_meet_on_the_first_node(nodes, first):
     variables = {name: str(value) for name, value in as_srun(5, 8).items()}

@@ -64,13 +64,17 @@ def _known(error: BaseException) -> BaseException:
     return error
 
 
+def _lost() -> BaseException:
+    lost = f"Another process died, or was silent for longer than {_WAIT} allows. The same call resumes."
+    return _known(OtherProcessFailed(lost))
+
+
 def _exchange(value: object) -> list[Any]:
     values = [None] * processes().num_processes
     try:
         dist.all_gather_object(values, value, group=channel())
     except RuntimeError as error:
-        lost = f"Another process died, or was silent for longer than {_WAIT} allows. The same call resumes."
-        raise _known(OtherProcessFailed(lost)) from error
+        raise _lost() from error
     return values
 
 
@@ -138,5 +142,7 @@ def in_lockstep() -> Iterator[None]:
                 "alone. Call again with a lower micro_batch_tokens=, or gradient_checkpointing=True."
             )
             raise _known(OutOfMemory(advice)) from error
+        if isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error):
+            raise _lost() from error
         _known(error)
         raise

@@ -22,7 +22,7 @@ from ..errors import InputError
 from .checkpoints import changing_tensors, checkpoints_in, set_aside_damaged
 from .contract import Task
 from .devices import only_trainer
-from .files import as_json
+from .files import as_json, settle
 from .ranks import gather
 from .run import RECORD, Run, load_run
 from .settings import Request, Settings, resolve
@@ -49,6 +49,7 @@ def claim(folder: Path) -> Iterator[None]:
     except Timeout:
         raise InputError(f"Another run is training in {folder}. Stop it, or choose another folder.") from None
     with held, only_trainer():
+        settle(folder / "model")
         set_aside_damaged(folder / "checkpoints")
         yield
 

@@ -149,9 +149,7 @@ class Updater:
             )
             self._announced = self.settings
             also = " and gradient checkpointing" * any(checkpointing)
-            notify(
-                f"The memory ran out. Going on with micro_batch_tokens={min(tokens)}{also}, for the same updates."
-            )
+            notify(f"The memory ran out. Going on with micro_batch_tokens={min(tokens)}{also}.")
 
     def update(self, batch: Batch, *, step: int, rate: float) -> dict[str, float]:
         """Learn from `batch`, unless its loss or gradient is not finite, and give its figures."""
@@ -187,7 +185,7 @@ class Updater:
 
     @contextmanager
     def usable_model(self) -> Iterator[None]:
-        """Within the block the task may call its model. Under FSDP, all processes must make the same calls."""
+        """Within the block the task may call its model. Under FSDP, all must make the same calls."""
         with self.together(), ExitStack() as stack:
             if self.settings.fsdp:
                 self._wrapped.unshard()
