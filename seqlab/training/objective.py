@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batching.batch import NO_LOSS, Batch
+from ..evaluation.memory import is_out_of_memory
 from ..notices import notify
 from .contract import Inputs, Task
 from .token_loss import Loss, loss_from_hidden, loss_from_logits
@@ -34,6 +35,11 @@ def _sparse_lookups(lookups: list[nn.Embedding]) -> Iterator[None]:
             lookup.sparse = False
 
 
+def _unwrapped(layer: Any) -> Any:
+    # Where LoRA trains some rows of a layer, peft's wrapper gives the whole table as its `weight`.
+    return layer.original_module if hasattr(layer, "token_adapter") else layer
+
+
 class Objective(nn.Module):
     """Maps the model's arguments to the task's named losses. Labels are smoothed only in training."""
 
@@ -45,7 +51,10 @@ class Objective(nn.Module):
         lookups = (each for each in self.model.modules() if isinstance(each, nn.Embedding))
         self._tied_lookups = [each for each in lookups if each.weight is table and not each.sparse]
 
-    def forward(self, inputs: Inputs) -> dict[str, Loss]:
+    def forward(self, inputs: Inputs | None) -> dict[str, Loss] | Tensor:
+        if inputs is None:  # a pass that adds nothing, in whose backward half DDP exchanges the gradients
+            trainable = (each for each in self.parameters() if each.requires_grad)
+            return 0 * min(trainable, key=lambda each: (each.grad is None, each.numel())).sum()
         return self.task.losses(inputs, self._low_memory_loss if self.low_memory else self._own_loss)
 
     def _run(self, inputs: Inputs) -> Any:
@@ -62,7 +71,8 @@ class Objective(nn.Module):
         with layer.register_forward_pre_hook(divert), _sparse_lookups(self._tied_lookups):
             outputs = self._run({name: value for name, value in inputs.items() if name != "labels"})
         (hidden,) = entering
-        bias = self.model.final_logits_bias[0] if hasattr(self.model, "final_logits_bias") else layer.bias
+        is_apart = hasattr(self.model, "final_logits_bias")
+        bias = self.model.final_logits_bias[0] if is_apart else _unwrapped(layer).bias
         return loss_from_hidden(hidden, layer.weight, bias, labels, self.smoothing * self.training), outputs
 
     def _own_loss(self, inputs: Inputs, labels: Tensor) -> tuple[Loss, Any]:
@@ -81,7 +91,7 @@ class Objective(nn.Module):
 # %% ../../nbs/training/objective.ipynb #4015321a
 @torch.no_grad()
 def _disagreement(task: Task, batch: Batch) -> str | None:
-    if type(task.model.get_output_embeddings()) is not nn.Linear:
+    if type(_unwrapped(task.model.get_output_embeddings())) is not nn.Linear:
         return "its output layer is not a plain linear one"
     inputs = batch.tensors(task.model.device)
     counts = {name: max(1, int(rows.sum())) for name, rows in task.counts(batch).items()}
@@ -94,6 +104,8 @@ def _disagreement(task: Task, batch: Batch) -> str | None:
     try:
         fast = mean_loss(low_memory=True)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
         return f"it cannot run without its logits ({error})"
     if math.isfinite(own) and not math.isclose(fast, own, rel_tol=2e-5, abs_tol=1e-5):
         return f"its own loss is {own:.5f} where the low-memory loss is {fast:.5f}"

@@ -10,11 +10,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from accelerate.utils import parse_flag_from_env
+
 from ..errors import InputError, require_number, require_whole_number, unknown_name
+from .adapters import lora_options
 from .contract import Task
-from .devices import PRECISIONS, automatic_precision, hardware
+from .devices import PRECISIONS, automatic_precision, hardware, processes
 from .optimizers import OPTIMIZERS, Groups, OptimizerFactory, default_lr, embedding_scales
 from .schedules import SCHEDULE_OPTIONS, Schedule, schedule
+from .trackers import chosen_trackers
 
 # %% ../../nbs/training/settings.ipynb #8aacb8fa
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +39,11 @@ class Request:
     batch_tokens: int | None = None
     micro_batch_tokens: int | None = None
     precision: str = "auto"
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None
+    lora: Any = None
+    devices: int | None = None
+    fsdp: bool = False
+    report_to: Any = None
     seed: int = 0
     save_every: int | None = None
     eval_every: int | None = None
@@ -50,6 +58,7 @@ class Request:
             "save_every",
             "eval_every",
             "patience",
+            "devices",
         ):
             if getattr(self, name) is not None:
                 require_whole_number(name, getattr(self, name))
@@ -59,6 +68,12 @@ class Request:
         require_whole_number("seed", self.seed, least=0)
         require_number("weight_decay", self.weight_decay)
         require_number("label_smoothing", self.label_smoothing, below=1)
+        lora_options(self.lora)
+        chosen_trackers(self.report_to)
+        if self.fsdp and self.optimizer == "adafactor":
+            raise InputError(
+                "Adafactor needs whole matrices, which fsdp=True slices. Use adamw or rms-adamw."
+            )
         if self.steps and self.epochs:
             raise InputError("Give steps= or epochs=, not both.")
         if not callable(self.schedule) and self.schedule not in SCHEDULE_OPTIONS:
@@ -91,6 +106,8 @@ class Settings:
     micro_batch_tokens: int
     precision: str
     gradient_checkpointing: bool
+    lora: Mapping[str, Any] | None
+    fsdp: bool
     seed: int
     save_every: int | None
     eval_every: int
@@ -135,10 +152,18 @@ def _peak(curve: Callable[[int], float], steps: int) -> float:
     return float(max(rates))
 
 
+def _default_rate(task: Task, request: Request) -> float:
+    if request.optimizer == "rms-adamw":
+        return _RELATIVE_LR
+    lr = task.default_lr or default_lr(task.model)
+    # Adapters start from nothing, and want about ten times the rate.
+    return min(2e-3, max(2e-4, float(f"{10 * lr:.0e}"))) if request.lora else lr
+
+
 def _named_schedule(task: Task, request: Request, steps: int, stored: Mapping[str, Any]) -> Schedule:
     lr = stored.get("lr") if request.lr is None else request.lr
     if lr is None:
-        lr = _RELATIVE_LR if request.optimizer == "rms-adamw" else task.default_lr or default_lr(task.model)
+        lr = _default_rate(task, request)
     if "warmup_steps" in stored and request.warmup in (None, stored["warmup"]):
         warmup = stored["warmup_steps"]  # a ratio stays the steps that it was, if the run is made longer
     else:
@@ -178,7 +203,6 @@ def resolve(task: Task, request: Request, stored: Mapping[str, Any] | None = Non
         "optimizer",
         "weight_decay",
         "label_smoothing",
-        "gradient_checkpointing",
         "seed",
         "save_every",
         "patience",
@@ -190,6 +214,9 @@ def resolve(task: Task, request: Request, stored: Mapping[str, Any] | None = Non
         schedule=curve,
         warmup=choose("warmup", None),
         groups=request.groups or {},
+        lora=lora_options(request.lora),
+        gradient_checkpointing=choose("gradient_checkpointing", False),
+        fsdp=processes().num_processes > 1 and (request.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")),
         embedding_scales=_embedding_scales(task, request, stored),
         clip_norm=request.clip_norm or None,
         batch_tokens=batch_tokens,
