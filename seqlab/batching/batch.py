@@ -83,6 +83,13 @@ class Batch:
     def arrays(self) -> dict[str, Ints]:
         return {name: ids for side in self.sides.values() for name, ids in side.arrays.items()} | self.per_row
 
+    def lines_in(self, row: int) -> list[int]:
+        """The lines in one row. A side with packed examples notes each token's under "lines"."""
+        for side in self.sides.values():
+            if "lines" in side.notes:
+                return list(dict.fromkeys(side.notes["lines"][row, : side.lengths[row]].tolist()))
+        return [int(self.lines[row])]
+
     def tensors(self, device: torch.device | None = None) -> dict[str, torch.Tensor]:
         """The model's arguments."""
         return {name: torch.tensor(ids, device=device) for name, ids in self.arrays.items()}

@@ -10,16 +10,25 @@ from seqlab import _import_name
 _MODULES = {
     "process": "xtuner",
     "process_hf_dataset": "xtuner",
-    **dict.fromkeys(
-        (
-            f"{name}_map_fn"
-            for name in (
-                "default alpaca alpaca_zh openorca stack_exchange code_alpaca tiny_codes sql arxiv colors "
-                "medical law_reference crime_kg_assitant pretrain openai wizardlm llava llava_image_only oasst1"
-            ).split()
-        ),
-        "xtuner_maps",
-    ),
+    "default_map_fn": "xtuner_maps",
+    "alpaca_map_fn": "xtuner_maps",
+    "alpaca_zh_map_fn": "xtuner_maps",
+    "openorca_map_fn": "xtuner_maps",
+    "stack_exchange_map_fn": "xtuner_maps",
+    "code_alpaca_map_fn": "xtuner_maps",
+    "tiny_codes_map_fn": "xtuner_maps",
+    "sql_map_fn": "xtuner_maps",
+    "arxiv_map_fn": "xtuner_maps",
+    "colors_map_fn": "xtuner_maps",
+    "medical_map_fn": "xtuner_maps",
+    "law_reference_map_fn": "xtuner_maps",
+    "crime_kg_assitant_map_fn": "xtuner_maps",
+    "pretrain_map_fn": "xtuner_maps",
+    "openai_map_fn": "xtuner_maps",
+    "wizardlm_map_fn": "xtuner_maps",
+    "llava_map_fn": "xtuner_maps",
+    "llava_image_only_map_fn": "xtuner_maps",
+    "oasst1_map_fn": "xtuner_maps",
     "msagent_react_map_fn": "xtuner_agents",
     "SYSTEM_TEMPLATE": "xtuner_maps",
     "PROMPT_TEMPLATE": "xtuner_templates",
@@ -30,7 +39,7 @@ _MODULES = {
     "default_collate_fn": "xtuner_tokens",
     "IGNORE_INDEX": "xtuner_tokens",
     "IMAGE_TOKEN_INDEX": "xtuner_tokens",
-    "DEFAULT_IMAGE_TOKEN": "xtuner_tokens",
+    "DEFAULT_IMAGE_TOKEN": "xtuner_maps",
     "DEFAULT_PAD_TOKEN_INDEX": "xtuner_tokens",
     "get_scheduler": "rates",
     "get_cosine_schedule_with_warmup": "rates",

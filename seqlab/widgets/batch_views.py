@@ -100,6 +100,7 @@ def _parts(side: Side, row: int) -> Iterator[tuple[str, range, bool]]:
     starts = np.flatnonzero((np.diff(examples) != 0) | (np.diff(segments) != 0)) + 1
     for start, end in pairwise([0, *starts.tolist(), width]):
         names = [f"example {examples[start] + 1}"] if examples.any() else []
+        names += [f"line {side.notes['lines'][row, start]:,}"] if names and "lines" in side.notes else []
         names += [f"segment {segments[start]}"] if segments.any() else []
         yield ", ".join(names), range(start, end), bool(start and examples[start] > examples[start - 1])
 
@@ -118,7 +119,9 @@ _BOUNDARY = f'<div role="separator" style="grid-column:1/-1;border-top:2px dotte
 
 def _caption(batch: Batch, row: int, cuts: Sequence[TruncatedRow], titles: Mapping[str, str]) -> str:
     groups = [] if batch.groups is None else [str(batch.groups[row])]
-    facts = [f"line {batch.lines[row]:,}", *(titles.get(group, group) for group in groups)]
+    first, *others = batch.lines_in(row)
+    source = f"{1 + len(others):,} packed examples" if others else f"line {first:,}"
+    facts = [source, *(titles.get(group, group) for group in groups)]
     facts += [f"{name} = {values[row]}" for name, values in batch.per_row.items()]
     warnings = [f"✂ {cut.side} truncated: {counted(cut.tokens_lost, 'token')} lost" for cut in cuts]
     style = (
