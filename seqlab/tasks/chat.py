@@ -8,6 +8,7 @@ __all__ = ['Chat']
 # %% ../../nbs/tasks/chat.ipynb #41117860
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
 from ..batching.batch import NO_LOSS, Batch
+from ..batching.block_attention import BlockAttention
 from ..batching.isolation import isolating_arguments, require_causal, why_not_isolated
 from ..batching.packing import PackedPlan, best_fit, plan_packed
 from ..batching.plans import default_batch_tokens, plan_epoch
@@ -242,7 +244,11 @@ class Chat(Task):
             else ("use_cache", "labels")
         )
         given = {name: value for name, value in self._isolated(inputs).items() if name not in left_out}
-        return {"token": token_loss(given, following)[0]}
+        # A GPU is better off with one large call, and layers that are recomputed would not be split again.
+        recomputes = any(getattr(each, "gradient_checkpointing", False) for each in self.model.modules())
+        in_blocks = self._packs and following.is_cpu and not recomputes
+        with BlockAttention(inputs["position_ids"]) if in_blocks else nullcontext():
+            return {"token": token_loss(given, following)[0]}
 
     def roles(self, batch: Batch) -> dict[str, NDArray[np.str_]]:
         return {"text": ROLE_NAMES[batch.sides["text"].notes["roles"]]}
