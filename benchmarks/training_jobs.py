@@ -42,6 +42,11 @@ def _masked_lm(data: Path) -> Task:
     return sl.MaskedLM(hf.BertConfig(**sizes), train, valid=valid.select(range(150)), **options)
 
 
+def _denoising(data: Path) -> Task:
+    train, valid = (sl.read_documents(data / f"text/wikitext-2/{split}.txt") for split in ("test", "valid"))
+    return sl.Denoising("google-t5/t5-small", train, valid=valid.select(range(100)), extend=False)
+
+
 def _unmasked_row(batch: Any) -> dict[str, list[int]]:
     ids, labels = batch.arrays["input_ids"][0], batch.arrays["labels"][0]
     return {"input_ids": np.where(labels == NO_LOSS, ids, labels).tolist()}
@@ -57,6 +62,17 @@ JOBS = {
         rows_per_update=8,
         lr=1e-3,
         has_two_sides=True,
+    ),
+    # The peer is given rows that are corrupted already, so only seqlab pays for making them.
+    "denoising": Job(
+        task=_denoising,
+        peer_row=lambda batch: {name: batch.arrays[name][0].tolist() for name in ("input_ids", "labels")},
+        peer_collator=lambda task: hf.DataCollatorForSeq2Seq(task.tokenizer, task.model),
+        trainer=hf.Seq2SeqTrainer,
+        arguments=hf.Seq2SeqTrainingArguments,
+        rows_per_update=4,
+        lr=1e-3,
+        has_two_sides=False,  # every row has one length, so there is nothing to group by
     ),
     "masked-lm": Job(
         task=_masked_lm,

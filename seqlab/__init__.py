@@ -37,6 +37,9 @@ _MODULES = {
     "ShardLoader": "shards.loader",
     "MaskedLM": "tasks.masked_lm",
     "Denoising": "tasks.denoising",
+    "Denoiser": "objectives.denoisers",
+    "read_tokens": "shards.token_files",
+    "write_tokens": "shards.token_writing",
 }
 __all__ = list(_MODULES)
 

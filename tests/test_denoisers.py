@@ -193,7 +193,6 @@ def test_windows_hold_every_token_once_and_stay_in_their_document(lengths, sizes
         ({"mode": "two words"}, "no spaces"),
         ({"sampling": "geometrical"}, "Did you mean 'geometric'"),
         ({"whole_words": True}, 'Add sampling="geometric"'),
-        ({"sampling": "geometric", "span": 20}, "max_span=10"),
         ({"sampling": "uniform", "min_span": 11}, "max_span must be from min_span=11"),
     ],
 )

@@ -25,6 +25,9 @@ _MODULES = {
     "get_bert_pretrain_data_loader": "lddl",
     "add_special_tokens_to_tokenizer": "nemo_tokens",
     "build_train_valid_test_datasets": "nemo",
+    "validate_cfg": "nemo_config",
+    "get_train_valid_test_num_samples": "nemo_config",
+    "vocab_size_with_padding": "nemo_config",
 }
 __all__ = list(_MODULES)
 

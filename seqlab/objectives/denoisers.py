@@ -82,11 +82,6 @@ class Denoiser:
             raise InputError(
                 f"max_span must be from min_span={self.min_span} to {_LONGEST_NGRAM:,}, not {self.max_span}."
             )
-        elif self.has_mean_span and not self.min_span <= self.span <= self.max_span:
-            raise InputError(
-                f"span={self.span:g} is outside min_span={self.min_span} to max_span={self.max_span}. "
-                "Widen that range, or change the span."
-            )
 
     @property
     def is_ngram(self) -> bool:
@@ -144,9 +139,20 @@ _OBJECTIVES = {
 Mixture = str | Iterable[Denoiser | Mapping[str, Any]]
 
 
+def _within_range(denoiser: Denoiser) -> Denoiser:
+    # NeMo's configs may cap n-grams below their mean, so only `compat` goes without this check.
+    low, high = denoiser.min_span, denoiser.max_span
+    if denoiser.is_ngram and denoiser.has_mean_span and not low <= denoiser.span <= high:
+        raise InputError(
+            f"span={denoiser.span:g} is outside min_span={low} to max_span={high}. "
+            "Widen that range, or change the span."
+        )
+    return denoiser
+
+
 def _as_denoiser(entry: object) -> Denoiser:
     if isinstance(entry, Denoiser):
-        return entry
+        return _within_range(entry)
     if not isinstance(entry, Mapping):
         raise InputError(
             f"A denoiser is an sl.Denoiser or a dict such as {{'span': 3, 'rate': 0.15}}, not {entry!r}."
@@ -154,7 +160,7 @@ def _as_denoiser(entry: object) -> Denoiser:
     known = [each.name for each in fields(Denoiser)]
     if wrong := [option for option in entry if option not in known]:
         raise unknown_name("denoiser option", wrong[0], known)
-    return Denoiser(**entry)
+    return _within_range(Denoiser(**entry))
 
 
 def choose_denoisers(
@@ -167,7 +173,7 @@ def choose_denoisers(
         if mixture is not None:
             raise InputError(f'denoisers= is a mixture, so it needs objective="ul2", not {objective!r}.')
         [usual] = _OBJECTIVES[objective]
-        chosen = replace(usual, **options)
+        chosen = _within_range(replace(usual, **options))
         if chosen.is_prefix != usual.is_prefix:
             raise InputError(f"sampling={chosen.sampling!r} does not go with objective={objective!r}.")
         if "span" in options and not chosen.has_mean_span:
@@ -180,13 +186,8 @@ def choose_denoisers(
         )
     if isinstance(mixture, Mapping) or not isinstance(mixture, Iterable | None):
         raise InputError(f'denoisers must be "paper", "nemo" or a list, not {mixture!r}.')
-    entries = (
-        _OBJECTIVES["ul2"]
-        if mixture is None
-        else Denoiser.preset(mixture)
-        if isinstance(mixture, str)
-        else mixture
-    )
+    mixture = "paper" if mixture is None else mixture
+    entries = Denoiser.preset(mixture) if isinstance(mixture, str) else mixture
     denoisers = tuple(each for each in map(_as_denoiser, entries) if each.weight)
     if not denoisers:
         raise InputError("denoisers= needs at least one denoiser with a weight above 0.")

@@ -92,6 +92,16 @@ def test_the_next_batch_appears(notebook):
     expect(rows).not_to_have_text(before)
 
 
+def test_a_slider_previews_other_noise(notebook):
+    output = notebook.run("sl.BatchViewer(sl.Denoising(model, [text for text, _ in PAIRS], max_length=32))")
+    expect(output).to_contain_text("denoiser t5: rate=0.15")
+    before = picture(output).get_attribute("src")
+    slider = output.locator(".widget-slider", has_text="Rate")
+    slider.locator(".noUi-handle, .ui-slider-handle").drag_to(slider.locator(".slider-container"))
+    expect(output).to_contain_text("A preview of t5 with rate=")
+    expect_a_new_picture(output, before)
+
+
 def test_start_stop_and_resume_complete_a_run(notebook):
     output = notebook.run(
         "pause = 0.5; panel = sl.TrainingPanel(task, 'panel', steps=60, progress=dawdle, **small); panel"
