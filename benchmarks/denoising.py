@@ -63,7 +63,9 @@ def plain_batches(file: TokenFile, tokenizer: Any) -> Iterator[dict[str, torch.T
     eos, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
     random.shuffle(starts)
     for first in range(0, len(starts), size):
-        rows = [plain_row(file.ids[at : at + WINDOW].tolist(), sentinels, eos) for at in starts[first:][:size]]
+        rows = [
+            plain_row(file.ids[at : at + WINDOW].tolist(), sentinels, eos) for at in starts[first:][:size]
+        ]
         yield {
             "input_ids": torch.tensor([source for source, _ in rows]),
             "attention_mask": torch.tensor([[1] * len(source) for source, _ in rows]),
@@ -104,7 +106,11 @@ def write_gigabyte(prefix: Path) -> None:
             file.write(ids.data)
     with prefix.with_suffix(".idx").open("wb") as file:
         file.write(MAGIC + struct.pack("<QBQQ", 1, 8, sentences, sentences // 40 + 1))
-        for array in (np.full(sentences, 25, "<i4"), np.arange(sentences) * 50, np.arange(0, sentences + 1, 40)):
+        for array in (
+            np.full(sentences, 25, "<i4"),
+            np.arange(sentences) * 50,
+            np.arange(0, sentences + 1, 40),
+        ):
             file.write(array.data)
 
 

@@ -1,6 +1,7 @@
 """Reads denoising batches back into text, knowing only the format."""
 
 import re
+from itertools import pairwise
 
 import numpy as np
 from tiny_models import PAIRS
@@ -10,7 +11,9 @@ TEXTS = [" ".join(english for english, _ in PAIRS[start % 7 :: 1 + start % 5]) f
 
 def sentinel_ids(tokenizer):
     found = (re.fullmatch(r"<extra_id_(\d+)>", piece) for piece in tokenizer.get_vocab())
-    return tokenizer.convert_tokens_to_ids([each[0] for each in sorted(filter(None, found), key=lambda m: int(m[1]))])
+    return tokenizer.convert_tokens_to_ids(
+        [each[0] for each in sorted(filter(None, found), key=lambda m: int(m[1]))]
+    )
 
 
 def rebuild(source, target, sentinels):
@@ -28,7 +31,7 @@ def rebuild(source, target, sentinels):
         else:
             span.append(index)
     assert all(spans.values())
-    assert not any(a in spans and b in spans for a, b in zip(source, source[1:], strict=False))
+    assert not any(a in spans and b in spans for a, b in pairwise(source))
     text = [each for index in source for each in spans.get(index, [index])]
     return text, [index in spans for index in source for _ in spans.get(index, [index])]
 

@@ -29,7 +29,9 @@ class Wrapper:
         pieces = [(each.piece, each.type) for each in proto.pieces if each.type == each.NORMAL]
         del proto.pieces[:]
         kinds = ModelProto.SentencePiece
-        for piece, kind in [(name, kinds.UNKNOWN if name == "<unk>" else kinds.CONTROL) for name in controls] + pieces:
+        for piece, kind in [
+            (name, kinds.UNKNOWN if name == "<unk>" else kinds.CONTROL) for name in controls
+        ] + pieces:
             proto.pieces.add(piece=piece, type=kind)
         self.tokenizer = SentencePieceProcessor(model_proto=proto.SerializeToString())
         self.vocab_size, self.special_token_to_id = len(self.tokenizer), {}
@@ -139,11 +141,15 @@ def test_a_transformers_tokenizer_can_stand_for_sentencepiece():
 
 def test_reversed_sentinels_are_still_used_from_zero(build, tmp_path):
     wrapper = Wrapper("<pad>", "</s>", "<unk>")
-    compat.add_special_tokens_to_tokenizer(wrapper, {"library": "sentencepiece", "num_sentinel_tokens": 9}, "t5", True)
+    compat.add_special_tokens_to_tokenizer(
+        wrapper, {"library": "sentencepiece", "num_sentinel_tokens": 9}, "t5", True
+    )
     (tmp_path / "a.txt").write_text("The dog sleeps in the garden.\n")
     options = {"tokenizer": wrapper, "data_prefix": [tmp_path / "a.txt"], "data_impl": "text_mmap"}
     sample, ids = build(whole_word_masking=False, **options)[0][0], wrapper.special_token_to_id
-    assert sample["text_dec"][:2].tolist() == [ids["<bos>"], ids["<extra_id_0>"]] and sides(sample)[1][-1] == 1
+    assert (
+        sample["text_dec"][:2].tolist() == [ids["<bos>"], ids["<extra_id_0>"]] and sides(sample)[1][-1] == 1
+    )
     with pytest.raises(sl.InputError, match="whole_word_masking=False"):
         build(**options)
 
@@ -152,7 +158,10 @@ def test_a_sample_has_nemos_layout(build, tokenizer, tmp_path):
     write_token_file([[range(11, 19)]], tmp_path / "a", vocabulary=WORDS)
     options = {"max_seq_length": 10, "max_seq_length_dec": 8, "masked_lm_prob": 0.38, "max_ngram_size": 2}
     train, *_ = build(
-        data_prefix=tmp_path / "a", train_valid_test_num_samples=[150, 0, 0], whole_word_masking=False, **options
+        data_prefix=tmp_path / "a",
+        train_valid_test_num_samples=[150, 0, 0],
+        whole_word_masking=False,
+        **options,
     )
     first, second = sentinel_ids(tokenizer)[:2]
     assert {
@@ -188,7 +197,12 @@ def test_windows_across_documents_overlap_by_one(build, tokenizer):
 
 def test_the_recipe_hides_76_of_510_tokens_and_even_single_tokens_fit(build, tokenizer, tmp_path):
     prefix = counting(tmp_path, "long", documents=5, length=510)
-    recipe = {"data_prefix": [prefix], "splits_string": "1,0,0", "max_seq_length": 512, "max_seq_length_dec": 128}
+    recipe = {
+        "data_prefix": [prefix],
+        "splits_string": "1,0,0",
+        "max_seq_length": 512,
+        "max_seq_length_dec": 128,
+    }
     for options in ({}, {"whole_word_masking": False, "mean_ngram_size": 1.5}):
         assert {sum(hidden) for _, hidden in texts(build(**recipe | options)[0], tokenizer)} == {76}
 
@@ -202,7 +216,12 @@ def test_whole_words_stay_whole_and_cls_and_sep_are_never_hidden(build, tokenize
 
 def test_the_ngram_options_change_the_spans(build, tokenizer):
     def rows(**options):
-        usual = {"whole_word_masking": False, "max_ngram_size": 4, "max_seq_length": 102, "max_seq_length_dec": 50}
+        usual = {
+            "whole_word_masking": False,
+            "max_ngram_size": 4,
+            "max_seq_length": 102,
+            "max_seq_length_dec": 50,
+        }
         return texts(build(**usual | options, train_valid_test_num_samples=[24, 0, 0])[0], tokenizer)
 
     def mean_span(**options):
@@ -212,7 +231,9 @@ def test_the_ngram_options_change_the_spans(build, tokenizer):
     favoured = mean_span(geometric_dist=False, favor_long_ngrams=True)
     assert mean_span(mean_ngram_size=1) < mean_span(geometric_dist=False) - 0.3 < favoured - 0.8
     assert mean_span(geometric_dist=False, cfg=misspelt) == favoured
-    assert all(text != sorted(text) == list(range(min(text), min(text) + 100)) for text, _ in rows(permutation=True))
+    assert all(
+        text != sorted(text) == list(range(min(text), min(text) + 100)) for text, _ in rows(permutation=True)
+    )
 
 
 def test_a_rate_of_zero_hides_nothing(build):
@@ -288,12 +309,19 @@ def test_an_empty_split_is_none_and_reported(build, tmp_path, capsys):
 )
 def test_text_files_have_a_document_a_line(build, tokenizer, tmp_path, capsys, data_impl, content, options):
     (path := tmp_path / "text").write_bytes(content.encode())
-    splits = build(data_prefix=[str(path)], data_impl=data_impl, data_impl_kwargs=options, splits_string="2,1,0")
-    assert [[text for text, _ in texts(each, tokenizer)] for each in splits[:2]] == [[[10, 12, 14]], [[20, 22]]]
+    splits = build(
+        data_prefix=[str(path)], data_impl=data_impl, data_impl_kwargs=options, splits_string="2,1,0"
+    )
+    assert [[text for text, _ in texts(each, tokenizer)] for each in splits[:2]] == [
+        [[10, 12, 14]],
+        [[20, 22]],
+    ]
     assert "leaves out 1 document with fewer than two tokens" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("row", "message"), [("alone", "line 2, has no column 1"), ('b,"w10', "line 2, is not CSV")])
+@pytest.mark.parametrize(
+    ("row", "message"), [("alone", "line 2, has no column 1"), ('b,"w10', "line 2, is not CSV")]
+)
 def test_a_bad_csv_row_is_named(build, tmp_path, row, message):
     (tmp_path / "a.csv").write_text(f"a,w10 w12\n{row}\n")
     with pytest.raises(sl.InputError, match=message):
@@ -303,15 +331,25 @@ def test_a_bad_csv_row_is_named(build, tmp_path, row, message):
 def test_the_binary_kinds_agree_and_mock_needs_no_file(build, tokenizer):
     kinds = ("mmap", "lazy", "cached", "infer")
     assert len({str(build(data_impl=kind)[0][0]) for kind in kinds}) == 1
-    splits = build(data_impl="mock", data_prefix=[], train_valid_test_num_samples=[5, 3, 2], max_seq_length_dec=9)
+    splits = build(
+        data_impl="mock", data_prefix=[], train_valid_test_num_samples=[5, 3, 2], max_seq_length_dec=9
+    )
     source, labels = sides(splits[0][4])
-    assert [len(each) for each in (*splits, source, labels)] == [5, 3, 2, 42, 9] and max(source) < len(tokenizer)
+    assert [len(each) for each in (*splits, source, labels)] == [5, 3, 2, 42, 9] and max(source) < len(
+        tokenizer
+    )
 
 
 def test_sample_counts_follow_from_the_trainer(build):
-    trainer = SimpleNamespace(max_steps=1000, val_check_interval=100, limit_val_batches=5, limit_test_batches=2)
+    trainer = SimpleNamespace(
+        max_steps=1000, val_check_interval=100, limit_val_batches=5, limit_test_batches=2
+    )
     assert compat.get_train_valid_test_num_samples(trainer, 8) == [8000, 440, 16]
-    assert compat.get_train_valid_test_num_samples(vars(trainer) | {"limit_val_batches": 1.0}, 8) == [8000, 1, 16]
+    assert compat.get_train_valid_test_num_samples(vars(trainer) | {"limit_val_batches": 1.0}, 8) == [
+        8000,
+        1,
+        16,
+    ]
     options = {"cfg": {"global_batch_size": 8}, "train_valid_test_num_samples": None, "data_impl": "mock"}
     assert [len(each) for each in build(trainer=trainer, **options)] == [8000, 440, 16]
 
@@ -349,7 +387,10 @@ def test_a_config_is_validated(data, message):
         ({"max_seq_length_dec": None}, "max_seq_length_dec must be"),
         ({"max_seq_length": 4}, "It must be 5 or more"),
         ({"dataset_type": "ul2", "max_seq_length_dec": 40}, "must be the same"),
-        ({"dataset_type": "ul2", "cfg": {"tokenizer": {"num_sentinel_tokens": 20}}}, "num_sentinel_tokens=21"),
+        (
+            {"dataset_type": "ul2", "cfg": {"tokenizer": {"num_sentinel_tokens": 20}}},
+            "num_sentinel_tokens=21",
+        ),
         ({"dataset_type": "ul2", "cfg": {"data": {"prefix_lm_pivot_mean": 2}}}, "from 0 to 1"),
         ({"trainer": {"limit_val_batches": 2.0}}, "limit_val_batches"),
         ({"mean_ngram_size": 3, "geometric_dist": False}, "is for geometric sampling"),
@@ -372,7 +413,7 @@ def test_bad_options_are_refused(build, options, message):
 
 
 def test_missing_sentinels_and_modes_are_seen_before_any_sample(build):
-    with pytest.raises(sl.InputError, match="has 1 sentinel.* num_sentinel_tokens=6"):
+    with pytest.raises(sl.InputError, match=r"has 1 sentinel.* num_sentinel_tokens=6"):
         build(tokenizer=new_tokenizer(1))
     with pytest.raises(sl.InputError, match="no mode tokens"):
         build(tokenizer=new_tokenizer(30, "t5"), dataset_type="ul2")

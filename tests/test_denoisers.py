@@ -20,7 +20,9 @@ def corrupt(denoisers, lengths, seed=0, *, full=None, starts_word=None):
     """For each window of distinct ids: its text, input and target."""
     lengths, random = np.array(lengths), np.random.default_rng(seed)
     windows, modes = np.full(len(denoisers), full or lengths.max()), np.full(len(denoisers), -1)
-    corruption = Corruption(denoisers, windows, modes, np.array(SENTINELS), Frame([], [], -1), 10**4, starts_word)
+    corruption = Corruption(
+        denoisers, windows, modes, np.array(SENTINELS), Frame([], [], -1), 10**4, starts_word
+    )
     text, kinds = np.arange(lengths.sum()), np.arange(len(lengths)) % len(denoisers)
     originals = np.split(text.copy(), lengths.cumsum()[:-1])
     [sides] = corruption.apply(text, corruption.runs(text, lengths, kinds, random), kinds, [0, len(lengths)])
@@ -43,7 +45,11 @@ def any_denoiser(draw):
     return Denoiser(span=draw(st.floats(low, high)), **options)
 
 
-@given(st.lists(any_denoiser(), min_size=1, max_size=3), st.lists(st.integers(2, 150), min_size=1), st.integers(0))
+@given(
+    st.lists(any_denoiser(), min_size=1, max_size=3),
+    st.lists(st.integers(2, 150), min_size=1),
+    st.integers(0),
+)
 def test_any_mixture_rebuilds_the_text_within_its_worst_case(denoisers, lengths, seed):
     starts_word = np.random.default_rng(seed).random(sum(lengths)) < 0.5
     for row, (text, source, target) in enumerate(corrupt(denoisers, lengths, seed, starts_word=starts_word)):
@@ -62,7 +68,9 @@ def test_any_mixture_rebuilds_the_text_within_its_worst_case(denoisers, lengths,
 def test_short_and_dense_rows_rebuild_and_their_spans_move(sampling, rate):
     for length in range(2, 65, 1 if sampling == "google" else 7):
         rows = corrupt([Denoiser(rate=rate, sampling=sampling)], [length] * 12 * (1 + 2 * (length < 9)))
-        assert [rebuild(source, target, SENTINELS)[0] for _, source, target in rows] == [row[0] for row in rows]
+        assert [rebuild(source, target, SENTINELS)[0] for _, source, target in rows] == [
+            row[0] for row in rows
+        ]
         assert len(set(map(tuple, hidden_of(rows)))) > 1, length
 
 
@@ -166,16 +174,24 @@ def test_permutation_shuffles_only_a_budget_of_kept_tokens():
 def test_barred_tokens_stay_and_a_limit_on_spans_keeps_the_rate():
     text, lengths, random = np.arange(2000), np.full(20, 100), np.random.default_rng(0)
     options = {"barred": text % 25 == 0, "most_spans": 5}
-    runs = ngram_runs(Denoiser(sampling="geometric", span=1), text, lengths, np.full(20, 20), None, random, **options)
+    runs = ngram_runs(
+        Denoiser(sampling="geometric", span=1), text, lengths, np.full(20, 20), None, random, **options
+    )
     hidden = np.tile(np.arange(runs.shape[1]) % 2, 20).repeat(runs.ravel()).astype(bool)
     assert (runs[:, 1::2].sum(axis=1) == 20).all() and (runs[:, 1::2] > 0).sum(axis=1).max() == 5
     assert not hidden[::25].any()
 
 
-@given(st.lists(st.integers(2, 90), min_size=1), st.lists(st.integers(3, 20), min_size=1, max_size=3), st.integers(0))
+@given(
+    st.lists(st.integers(2, 90), min_size=1),
+    st.lists(st.integers(3, 20), min_size=1, max_size=3),
+    st.integers(0),
+)
 def test_windows_hold_every_token_once_and_stay_in_their_document(lengths, sizes, seed):
     ends, sizes = np.cumsum(lengths), np.array(sizes)
-    starts, found, kinds = cut_windows(ends - lengths, ends, sizes, np.ones(len(sizes)), np.random.default_rng(seed))
+    starts, found, kinds = cut_windows(
+        ends - lengths, ends, sizes, np.ones(len(sizes)), np.random.default_rng(seed)
+    )
     stops = np.sort(starts + found)
     assert np.sort(starts).tolist() == [0, *stops[:-1]] and np.isin(ends, stops).all()
     assert (found >= 2).all() and (found <= sizes[kinds]).all()

@@ -31,7 +31,9 @@ def build(tiny_folder, tokenizer):
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(tiny_folder("t5"))
 
     def task(documents=TEXTS, **options):
-        return sl.Denoising(copy.deepcopy(model), documents, **{"tokenizer": tokenizer, "max_length": 48} | options)
+        return sl.Denoising(
+            copy.deepcopy(model), documents, **{"tokenizer": tokenizer, "max_length": 48} | options
+        )
 
     return task
 
@@ -78,7 +80,9 @@ def test_t5_inputs_fill_the_length_as_googles_do(build):
     task = build(TEXTS * 3, max_length=512)
     sizes = Counter()
     for batch in task.batches():
-        sizes.update(zip(batch["attention_mask"].sum(1).tolist(), (batch["labels"] >= 0).sum(1).tolist(), strict=True))
+        sizes.update(
+            zip(batch["attention_mask"].sum(1).tolist(), (batch["labels"] >= 0).sum(1).tolist(), strict=True)
+        )
     assert sizes.most_common(1) == [((512, 114), sizes.total() - 1)]
     assert task.report.limits == {"input": 512, "target": 114} and task.report.tokens_added == []
 
@@ -157,7 +161,9 @@ def test_a_config_takes_its_vocabulary_from_any_tokenizer_and_its_weights_from_t
 def test_a_target_that_cannot_fit_is_refused_with_both_values_that_would(build):
     with pytest.raises(sl.InputError, match="t5 can have 114 tokens, and the limit is 100") as refusal:
         build(max_length=512, max_target_length=100)
-    target, source = map(int, re.search(r"max_target_length=(\d+), or with max_length=(\d+)", str(refusal.value)).groups())
+    target, source = map(
+        int, re.search(r"max_target_length=(\d+), or with max_length=(\d+)", str(refusal.value)).groups()
+    )
     assert build(max_length=512, max_target_length=target).report.limits["target"] == 114
     assert build(max_length=source, max_target_length=100).report.limits["target"] <= 100
     with pytest.raises(sl.InputError, match="would fit"):
@@ -215,7 +221,9 @@ def test_an_empty_split_is_reported(build, tmp_path, capsys):
 
 
 def test_a_blend_has_its_weights_and_sources_may_be_given_by_split(build, tmp_path):
-    small, large, held = (numbered(tmp_path, *each) for each in [("small", 10, 10), ("large", 50, 70), ("held", 30)])
+    small, large, held = (
+        numbered(tmp_path, *each) for each in [("small", 10, 10), ("large", 50, 70), ("held", 30)]
+    )
     task = build({"train": ["3", str(small), "1", str(large)], "validation": [held], "test": "unused"})
     firsts = [text[0] for _, text, _ in rows_of(task)]
     assert np.mean(np.less(firsts, 50)) == pytest.approx(0.75, abs=0.01)
@@ -284,18 +292,31 @@ def test_ul2_logs_each_denoiser_and_its_model_goes_on_to_translation(build, tmp_
     run = sl.train(task, tmp_path / "run", steps=3, batch_tokens=2000)
     names = {f"loss_{each.label}" for each in task.denoisers}
     assert len(names) == 7 and names <= set(run.history.columns) & set(run.metrics)
-    assert min(run.metrics[name] for name in names) < run.metrics["loss"] < max(run.metrics[name] for name in names)
+    assert (
+        min(run.metrics[name] for name in names)
+        < run.metrics["loss"]
+        < max(run.metrics[name] for name in names)
+    )
     following = sl.Translation(run.model_dir, PAIRS, src_lang="en", tgt_lang="de")
     assert following.tokenizer.get_vocab() == task.tokenizer.get_vocab()
     with pytest.raises(sl.InputError, match="denoisers"):
-        sl.train(build(objective="ul2", denoisers="nemo", valid=TEXTS * 2), tmp_path / "run", steps=3, batch_tokens=2000)
+        sl.train(
+            build(objective="ul2", denoisers="nemo", valid=TEXTS * 2),
+            tmp_path / "run",
+            steps=3,
+            batch_tokens=2000,
+        )
 
 
 def test_the_commands_tokenize_and_train_on_a_blend(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_bytes(("\ufeff" + "\r\n\r\n".join(TEXTS)).encode())
-    (tmp_path / "mix.json").write_text('\ufeff[{"name": "long", "span": 8}, {"sampling": "prefix"}]', encoding="utf-8")
-    tokenize = f"tokenize text.txt --output-prefix out/text --tokenizer {tiny_folder('t5')} --append-eod".split()
+    (tmp_path / "mix.json").write_text(
+        '\ufeff[{"name": "long", "span": 8}, {"sampling": "prefix"}]', encoding="utf-8"
+    )
+    tokenize = (
+        f"tokenize text.txt --output-prefix out/text --tokenizer {tiny_folder('t5')} --append-eod".split()
+    )
     assert main(tokenize) == 0 and "24 documents" in capsys.readouterr().err
     assert main(tokenize) == 2 and "exists already" in capsys.readouterr().err
     command = f"train denoising --model {tiny_folder('t5')} --from-config --train 3 out/text 1 text.txt --split 8,2,0"
@@ -331,7 +352,9 @@ def test_stock_t5_does_as_well_on_our_batches_as_on_googles(data):
     (update,) = task.updates(batch_tokens=10**5, seed=0, epoch=0)
     ours = update.take(np.flatnonzero(update.sides["input"].lengths == 128))
     random = np.random.default_rng(0)
-    source, target = zip(*(googles_row(text, task.tokenizer, random) for _, text, _ in rows_of(task, [ours])), strict=True)
+    source, target = zip(
+        *(googles_row(text, task.tokenizer, random) for _, text, _ in rows_of(task, [ours])), strict=True
+    )
     theirs = {"input_ids": torch.tensor(source), "labels": torch.tensor(target)}
     assert all(ours.arrays[name].shape == value.shape for name, value in theirs.items())
     our_loss, their_loss = (float(task.model(**inputs).loss) for inputs in (ours.tensors(), theirs))
@@ -342,23 +365,27 @@ def test_stock_t5_does_as_well_on_our_batches_as_on_googles(data):
 def wikitext_tokens(data, tmp_path_factory):
     lines = wikitext(data, "valid")
     tokenizer = hf.T5Tokenizer(extra_ids=0).train_new_from_iterator(lines[:600], 400, show_progress=False)
-    return tokenizer, write_tokens(lines[:1500], tmp_path_factory.mktemp("wiki") / "wiki", tokenizer=tokenizer)
+    return tokenizer, write_tokens(
+        lines[:1500], tmp_path_factory.mktemp("wiki") / "wiki", tokenizer=tokenizer
+    )
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_small_t5_from_a_config_learns_on_wikitext(wikitext_tokens, tmp_path, objective):
     tokenizer, file = wikitext_tokens
-    options = {"objective": objective, "split": "97,3,0", "tokenizer": tokenizer, "max_length": 32}
+    options = {"objective": objective, "split": "97,3,0", "tokenizer": tokenizer, "max_length": 16}
     task = sl.Denoising(hf.T5Config(**SMALL), file, **options)
-    sl.train(task, tmp_path, steps=90, batch_tokens=1000, lr=2e-2, eval_every=90)
+    sl.train(task, tmp_path, steps=250, batch_tokens=900, lr=2e-2, eval_every=250, precision="fp32")
     (batch,) = task.validation_batches(batch_tokens=10**5)
     # Sentinels and EOS are easy, so the model is judged on text, against knowing only each piece's frequency.
-    is_text, counts = task.roles(batch)["target"] == "target", np.bincount(file.ids, minlength=len(tokenizer)) + 1
+    is_text, counts = (
+        task.roles(batch)["target"] == "target",
+        np.bincount(file.ids, minlength=len(tokenizer)) + 1,
+    )
     is_text &= batch.arrays["labels"] != tokenizer.eos_token_id
     labels = batch.arrays["labels"][is_text]
     with torch.no_grad():
         logits = task.model(**batch.tensors()).logits[torch.tensor(is_text)][:, : len(tokenizer)]
     logits[:, tokenizer.eos_token_id] = -torch.inf
     by_model = float(torch.nn.functional.cross_entropy(logits, torch.tensor(labels)))
-    print(by_model, -np.log(counts[labels] / counts.sum()).mean())
     assert by_model < -np.log(counts[labels] / counts.sum()).mean() - 0.1

@@ -139,7 +139,9 @@ def test_text_is_written_with_its_sentences_and_ends(tiny_folder, tmp_path, caps
 def test_megatron_core_writes_the_same_bytes_and_reads_ours(tmp_path, dtype):
     megatron = pytest.importorskip("megatron.core.datasets.indexed_dataset")
     random = np.random.default_rng(0)
-    documents = [[random.integers(60_000, size=size) for size in random.integers(1, 40, 5)] for _ in range(50)]
+    documents = [
+        [random.integers(60_000, size=size) for size in random.integers(1, 40, 5)] for _ in range(50)
+    ]
     builder = megatron.IndexedDatasetBuilder(str(tmp_path / "theirs.bin"), dtype=dtype)
     for sequences in documents:
         builder.add_document(np.concatenate(sequences), [len(ids) for ids in sequences])
@@ -149,7 +151,9 @@ def test_megatron_core_writes_the_same_bytes_and_reads_ours(tmp_path, dtype):
         assert (tmp_path / f"ours.{suffix}").read_bytes() == (tmp_path / f"theirs.{suffix}").read_bytes()
     assert read(tmp_path / "theirs") == [np.concatenate(sequences).tolist() for sequences in documents]
     ours = megatron.IndexedDataset(str(tmp_path / "ours"))
-    assert [ours[each].tolist() for each in range(len(ours))] == [ids.tolist() for each in documents for ids in each]
+    assert [ours[each].tolist() for each in range(len(ours))] == [
+        ids.tolist() for each in documents for ids in each
+    ]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,8 @@ class _Index(NamedTuple):
 def _wrong_size(path: Path, size: int, expected: int) -> InputError:
     state = "truncated" if size < expected else "damaged"
     return InputError(
-        f"{path} is {state}: it has {size:,} bytes, and its header calls for {expected:,}. Copy or write it again."
+        f"{path} is {state}: it has {size:,} bytes, and its header calls for {expected:,}. "
+        "Copy or write it again."
     )
 
 
@@ -165,8 +166,8 @@ class TokenFile:
         if len(raw) != (expected := tokens * dtype.itemsize):
             cause = "is truncated, or belongs" if len(raw) < expected else "belongs"
             raise InputError(
-                f"{self.path} {cause} to another index: it has {len(raw):,} bytes, and {index_path.name} calls "
-                f"for {expected:,}. Copy or write both files again."
+                f"{self.path} {cause} to another index: it has {len(raw):,} bytes, and {index_path.name} "
+                f"calls for {expected:,}. Copy or write both files again."
             )
         self.ids: NDArray[Any] = raw.view(dtype)
         firsts = np.arange(len(index.starts) + 1) if index.boundaries is None else index.boundaries
@@ -198,18 +199,18 @@ class TokenFile:
         )
 
     def digest(self) -> str:
-        """A hash of the boundaries and the ids, by which a resumed run knows its data. A large file is sampled."""
+        """A hash of the boundaries and ids, by which a run knows its data. A large file is sampled."""
         digest = xxh3_64(self.offsets.data)
         digest.update(self._sample().data)
         return digest.hexdigest()
 
     def check_ids(self, vocabulary: int, ids: NDArray[Any] | None = None) -> None:
-        """Refuse `ids` from this file, by default a sample, that a tokenizer of that size cannot have written."""
+        """Refuse `ids` from this file, by default a sample, that lie outside a `vocabulary`."""
         ids = self._sample() if ids is None else ids
         if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary:
             raise InputError(
-                f"{self.path} holds the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer has "
-                f"{vocabulary:,} tokens. Pass the tokenizer that wrote the file as tokenizer=."
+                f"{self.path} holds the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer "
+                f"has {vocabulary:,} tokens. Pass the tokenizer that wrote the file as tokenizer=."
             )
 
 

@@ -132,7 +132,7 @@ class Denoising(Task):
     def _read(self, *corpora: Sequence[Any], split: str | None) -> None:
         """Tokenize and split the corpora, and start the report."""
         train, valid = ([as_part(each, self.tokenizer) for each in opened] for opened in corpora)
-        texts, notes = [part.file.ids for part in train + valid if part.lines is not None], []
+        texts, notes = [part.file.ids for part in train + valid if part.lines is not None], list[str]()
         if split is not None:
             train, valid, notes = split_parts(train, split)
             if not any(part.documents for part in train) and any(len(part.file) for part in train):
@@ -165,10 +165,9 @@ class Denoising(Task):
 
     def _suffix_notes(self) -> Iterator[str]:
         for each, window in zip(self.denoisers, self._corruption.windows.tolist(), strict=True):
-            if each.is_prefix and self._corruption.longest_suffix < 0.95 * min(1, 2 * each.rate) * (
-                window - 1
-            ):
-                yield f"The limit on targets keeps {each.label} below its rate of {each.rate:g}. No text is lost."
+            wanted = min(1, 2 * each.rate) * (window - 1)
+            if each.is_prefix and self._corruption.longest_suffix < 0.95 * wanted:
+                yield f"The target limit keeps {each.label} below its rate, {each.rate:g}. No text is lost."
 
     def _updates(
         self, rows: WindowRows, batch_tokens: int, seed: int, epoch: int, start: int
@@ -177,7 +176,8 @@ class Denoising(Task):
         for first, block in rows.blocks(self._corruption, batch_tokens, seed, epoch, start):
             groups, updates = labels[block.kinds], zip(block.sides, pairwise(block.edges), strict=True)
             for (source, target), (begin, end) in islice(updates, max(0, start - first), None):
-                arrays = {"labels": target.ids, "decoder_input_ids": decoder_inputs(self.model, target.ids)}
+                shifted = decoder_inputs(self.model, target.ids).astype(np.int64, copy=False)
+                arrays = {"labels": target.ids, "decoder_input_ids": shifted}
                 sides = {
                     "input": source_side(self.model.config, *source),
                     "target": Side(target.lengths, arrays),
@@ -193,7 +193,7 @@ class Denoising(Task):
     def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
         # The noise is that of one fixed plan, so that runs with different budgets can be compared.
         for batch in self._updates(self._valid, _SAMPLE_TOKENS, 0, 0, 0) if self._valid else ():
-            tokens = sum(side.lengths for side in batch.sides.values())
+            tokens = batch.sides["input"].lengths + batch.sides["target"].lengths
             order = np.argsort(tokens, kind="stable")
             yield from (
                 batch.take(order[a:b]) for a, b in pairwise(budget_edges(tokens[order], batch_tokens))
@@ -227,10 +227,10 @@ class Denoising(Task):
                 dials[each.label]["span"] = Dial("Span length", each.span, each.min_span, longest, 0.5)
         return dials
 
-    def preview(self, changes: Mapping[str, Mapping[str, float]]) -> Self:
+    def preview(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
         other = copy(self)
         other.denoisers = tuple(
-            replace(each, **{"name": each.label, **changes.get(each.label, {})}) for each in self.denoisers
+            replace(each, name=each.label, **changes.get(each.label, {})) for each in self.denoisers
         )
         fits = fit_mixture(other.denoisers, self._limits, self._corruption.frame)
         other.tokenizer = with_markers(self.tokenizer, marker_names(other.denoisers, fits))

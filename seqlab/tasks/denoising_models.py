@@ -48,7 +48,8 @@ def tokenizer_for(config: PreTrainedConfig, tokenizer: TokenizerSource | None) -
     """The tokenizer of a new model."""
     if type(config) not in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         raise InputError(
-            f"Denoising needs an encoder-decoder such as T5 or BART, or the config of one; not a {type(config).__name__}."
+            "Denoising needs an encoder-decoder such as T5 or BART, or the config of one; "
+            f"not a {type(config).__name__}."
         )
     if tokenizer is None and not config.name_or_path:
         raise InputError("This config does not come from a name or folder. Pass a tokenizer as tokenizer=.")
@@ -66,7 +67,7 @@ def new_model(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, seed
     if hasattr(config, "decoder_vocab_size"):
         config.decoder_vocab_size = config.vocab_size
     config.pad_token_id, config.eos_token_id = frame.pad, frame.trailing[0]
-    # T5 starts writing from its pad, and BART from its EOS. The pad's row is frozen in BART and its relatives.
+    # T5 starts writing from its pad. BART and its relatives, whose pad's row is frozen, start from EOS.
     config.decoder_start_token_id = frame.trailing[0] if hasattr(config, "encoder_ffn_dim") else frame.pad
     for name, index in {
         "bos_token_id": tokenizer.bos_token_id,
@@ -163,8 +164,8 @@ def fit_mixture(denoisers: Sequence[Denoiser], limits: Limits, frame: Frame) -> 
         remedies = [f"max_target_length={needed}"] * (needed <= (limits.positions or _LONGEST))
         remedies += [f"max_length={most}"] * is_usable(at(most))
         raise InputError(
-            f"With max_length={limits.source}, a target of {worst} can have {needed} tokens, and the limit is "
-            f"{limits.target}. It would fit with {', or with '.join(remedies) or 'a lower rate'}."
+            f"With max_length={limits.source}, a target of {worst} can have {needed} tokens, and the limit "
+            f"is {limits.target}. It would fit with {', or with '.join(remedies) or 'a lower rate'}."
         )
     return fits
 

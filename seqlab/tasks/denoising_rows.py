@@ -45,7 +45,8 @@ class WindowRows:
         self.parts = [part for part in parts if self._account_for(part, named=len(parts) > 1)]
         if not self.parts:
             raise InputError(
-                f"The {role} corpus has no text of two tokens or more, in {counted(self.report.read, 'document')}."
+                f"The {role} corpus has no text of two tokens or more, "
+                f"in {counted(self.report.read, 'document')}."
             )
         self.tokens = sum(part.tokens for part in self.parts)
         self.is_blend = role == "training" and self.parts[0].weight is not None
@@ -86,7 +87,8 @@ class WindowRows:
         ]
         quotas = self._quotas(sum(rows))
         return [
-            f"{part.name} gives {quota / sum(quotas):.0%} of the rows, so an epoch reads it {quota / own:.2f} times."
+            f"{part.name} gives {quota / sum(quotas):.0%} of the rows, "
+            f"so an epoch reads it {quota / own:.2f} times."
             for part, quota, own in zip(self.parts, quotas, rows, strict=True)
         ]
 

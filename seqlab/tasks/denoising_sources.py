@@ -110,7 +110,7 @@ class Part:
         return int(self.offsets[-1] - self.offsets[0])
 
     def lines_of(self, documents: Ints) -> Ints:
-        """The line of each of these documents, which count from the part's first. A token file has one a line."""
+        """The line of each of these documents, counted from the part's first. In a token file, its number."""
         numbers = documents + self.documents.start
         return numbers + 1 if self.lines is None else self.lines[numbers]
 

@@ -20,7 +20,7 @@ from .base import button, control, row, show_if
 def _slider(dial: Dial) -> ipw.FloatSlider:
     scale = {"value": dial.value, "min": dial.low, "max": dial.high, "step": dial.step}
     return control(
-        ipw.FloatSlider, dial.label, width="340px", continuous_update=False, readout_format=".3~g", **scale
+        ipw.FloatSlider, dial.label, width="340px", continuous_update=False, readout_format=".3g", **scale
     )
 
 
