@@ -1,6 +1,7 @@
 """Reads denoising batches back into text, knowing only the format."""
 
 import re
+from itertools import pairwise
 
 import numpy as np
 from tiny_models import PAIRS
@@ -30,7 +31,7 @@ def rebuild(source, target, sentinels):
         else:
             span.append(index)
     assert all(spans.values())
-    assert not any(a in spans and b in spans for a, b in zip(source, source[1:], strict=False))
+    assert not any(a in spans and b in spans for a, b in pairwise(source))
     text = [each for index in source for each in spans.get(index, [index])]
     return text, [index in spans for index in source for _ in spans.get(index, [index])]
 
