@@ -15,7 +15,7 @@ from .demo import add_demo
 from .masking import add_masked_lm, add_shards
 from .scoring import add_score
 from .summaries import add_summarization, add_summarize
-from .texts import add_coverage, add_translate
+from .texts import add_coverage, add_export, add_translate
 from .training import STOPPED, add_translation
 from ..errors import InputError
 
@@ -34,6 +34,7 @@ def _parser() -> ArgumentParser:
     add_summarization(jobs)
     add_masked_lm(jobs)
     add_translate(commands)
+    add_export(commands)
     add_summarize(commands)
     add_score(commands)
     return parser

@@ -6,14 +6,22 @@
 __all__ = ['Translator']
 
 # %% ../../nbs/evaluation/translator.ipynb #ad4f0c83
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from copy import copy, deepcopy
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..errors import InputError
-from .generation import position_limit, rewrite
-from .usage import load_for_use, recall_usage
+from .candidates import Inspection
+from .exported import ExportedModel, export_model, is_exported
+from .generation import Rewritten, Writer, position_limit, stream
+from .inspection import Inspector
+from .reader import Reader, checked_texts
+from .usage import load_for_use, recall_usage, remember_usage
 from ..pretrained import ModelSource, TokenizerSource
 from ..vocab.languages import PREFIXED_MODEL_TYPES, apply_direction, resolve_direction
 
@@ -25,8 +33,23 @@ def _published_prefix(config: Any, src_lang: str | None, tgt_lang: str | None) -
     return published.get(f"translation_{src_lang}_to_{tgt_lang}", {}).get("prefix")
 
 
+def _load(
+    model: ModelSource, tokenizer: TokenizerSource | None, device: str | torch.device | None
+) -> tuple[Any, Any]:
+    if not is_exported(model):
+        return load_for_use(model, tokenizer, device)
+    if tokenizer is not None:
+        raise InputError("An exported model has its own tokenizer. Leave out tokenizer=.")
+    exported = ExportedModel(model, device)
+    return exported, exported.tokenizer
+
+
+_BATCH_SIZE = 64
+_LONGEST_SOURCE = 2048  # for a model with no limit of its own: attention grows with the square of the length
+
+
 class Translator:
-    """Translates with a model given by name, by folder or as an object."""
+    """Translates with a model given by name, by folder or as an object, or with one that it has exported."""
 
     def __init__(
         self,
@@ -39,7 +62,7 @@ class Translator:
         moses: bool | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        self._model, self._tokenizer = load_for_use(model, tokenizer, device)
+        self._model, self._tokenizer = _load(model, tokenizer, device)
         trained = recall_usage(self._model.config, "translation")
         languages = src_lang or trained.get("src_lang"), tgt_lang or trained.get("tgt_lang")
         if prefix is None and languages == (trained.get("src_lang"), trained.get("tgt_lang")):
@@ -52,16 +75,41 @@ class Translator:
         )
         apply_direction(self._model, self._tokenizer, self._direction)
 
-    def translate(self, texts: Iterable[str], *, batch_size: int = 32, **options: Any) -> list[str]:
+    @property
+    def _reader(self) -> Reader:
+        limit = position_limit(self._model.config, "source") or _LONGEST_SOURCE
+        return Reader(self._tokenizer, self._direction.prefix, limit, self._direction.moses)
+
+    def _stream(
+        self, texts: Iterable[str], total: int | None, *, batch_size: int = _BATCH_SIZE, **options: Any
+    ) -> Iterator[list[Rewritten]]:
+        writer = Writer(self._model, self._tokenizer, options, batch_size=batch_size)
+        return stream(self._reader, writer, texts, total=total)
+
+    def translate(self, texts: Iterable[str], *, batch_size: int = _BATCH_SIZE, **options: Any) -> list[str]:
         """A translation of each text, in order. `options`, such as `num_beams`, go to `generate`."""
-        return rewrite(
-            self._model,
-            self._tokenizer,
-            texts,
-            prefix=self._direction.prefix,
-            moses=self._direction.moses,
-            limit=position_limit(self._model.config, "source"),
-            batch_size=batch_size,
-            show_progress=True,
-            **options,
-        )
+        texts = list(checked_texts(texts))
+        chunks = self._stream(texts, len(texts), batch_size=batch_size, **options)
+        return [result.text for chunk in chunks for result in chunk]
+
+    def inspect(
+        self, texts: Iterable[str], *, n: int = 1, batch_size: int = _BATCH_SIZE, **options: Any
+    ) -> Inspection:
+        """For each text its `n` best translations, with their confidences, alignments and flags."""
+        if isinstance(self._model, ExportedModel):
+            raise InputError("An exported model only translates. Inspect the model that it was made from.")
+        inspector = Inspector(self._model, self._tokenizer, options, batch_size=batch_size, n=n)
+        return inspector.inspect(self._reader, self._reader.read(list(checked_texts(texts))))
+
+    def export(self, folder: str | os.PathLike[str], *, quantization: str = "float32") -> Path:
+        """Write the model to a new `folder` in CTranslate2's format, which `Translator` also opens.
+
+        quantization: "float32", "float16", "bfloat16" or "int8". Only the first keeps the same outputs.
+        """
+        if isinstance(self._model, ExportedModel):
+            raise InputError("This model is an export already. Export the model that it was made from.")
+        model = copy(self._model)
+        model.config = deepcopy(model.config)
+        used = recall_usage(model.config, "translation") | asdict(self._direction)
+        remember_usage(model.config, "translation", used)
+        return export_model(model, self._tokenizer, folder, quantization)
