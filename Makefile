@@ -9,10 +9,12 @@ export PATH := $(BIN):$(PATH)
 
 setup: $(VENV)/.installed
 
+# One test reads a corpus with sil-machine, which is kept apart, as its requirements would downgrade others.
 $(VENV)/.installed: settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python scripts/install_torch.py $(TORCH)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/sil-machine sil-machine==1.9.3
 	touch $@
 
 demo: setup

@@ -8,6 +8,10 @@ from typing import Any as _Any
 from seqlab import _import_name
 
 _MODULES = {
+    "HuggingFaceNmtModelTrainer": "nmt_trainer",
+    "ProgressStatus": "nmt_trainer",
+    "HuggingFaceNmtEngine": "nmt_engine",
+    "add_lang_code_to_tokenizer": "nmt_codes",
     "get_scheduler": "rates",
     "get_cosine_schedule_with_warmup": "rates",
     "get_inverse_power_schedule_with_warmup": "rates",
