@@ -17,7 +17,7 @@ from .denoising import add_denoising, add_tokenize
 from .masking import add_masked_lm, add_shards
 from .scoring import add_score
 from .summaries import add_summarization, add_summarize
-from .texts import add_coverage, add_translate
+from .texts import add_coverage, add_export, add_translate
 from .training import STOPPED, add_translation
 from ..errors import InputError
 
@@ -39,6 +39,7 @@ def _parser() -> ArgumentParser:
     add_masked_lm(jobs)
     add_denoising(jobs)
     add_translate(commands)
+    add_export(commands)
     add_summarize(commands)
     add_reply(commands)
     add_score(commands)
