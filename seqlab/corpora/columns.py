@@ -25,6 +25,8 @@ class Row(NamedTuple):
 
     line: int
     values: Sequence[Any]
+    file: str = ""  # set when several files are read
+    ref: str = ""  # its verse or key
 
 
 HEAD_ROWS = 50  # how far into a source its column names are looked for
@@ -59,6 +61,10 @@ class Columns:
 
     def _likenesses(self) -> list[Callable[[str], str]]:
         return [str, folded]
+
+    def alike(self, label: str, name: str) -> bool:
+        """Whether `label` could stand for the column `name`."""
+        return any(likeness(label) == likeness(name) for likeness in self._likenesses())
 
     def _matches(self, header: Sequence[str], place: str) -> list[int | None]:
         found: list[int | None] = [None, None]
@@ -99,7 +105,7 @@ class Columns:
         """The error for a `header` in which the columns were not found."""
         example = self.usage.format('"..."', '"..."')
         return InputError(
-            f"{place} does not name the columns {self.names[0]!r} and {self.names[1]!r}: "
+            f"{place} does not name the columns {' and '.join(map(repr, self.names))}: "
             f"it has {excerpt(list(header))}. Say which to read, as in {example}."
         )
 

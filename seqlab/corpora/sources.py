@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import chain, islice
 from numbers import Real
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,8 +19,12 @@ from datasets import Dataset
 
 from .columns import HEAD_ROWS, Columns, Row, excerpt, folded
 from .json_files import json_records
-from .lines import FilePath
+from .limits import MAX_CHARACTERS, too_long
+from .parquet_files import parquet_records
+from .paths import JSON, WORKBOOKS, FilePath, format_of, is_pattern, matching_files
 from .tables import table_rows
+from .tmx import tmx_rows
+from .workbooks import workbook_rows
 from ..errors import InputError
 from ..notices import counted, notify
 
@@ -142,31 +145,47 @@ def records_in_memory(source: object) -> _Numbered:
     return enumerate(source, 1)
 
 # %% ../../nbs/corpora/sources.ipynb #6aeed8bb
-_JSON = {".json", ".jsonl", ".ndjson"}
-_UNSUPPORTED = {".xlsx", ".xls", ".ods", ".tmx", ".xml", ".parquet", ".arrow", ".gz", ".zip", ".docx", ".pdf"}
-
-
 def source_name(source: object) -> str:
     """What messages call `source`."""
     return str(source) if isinstance(source, str | PathLike) else f"The {type(source).__name__}"
 
 
+def _wanted_columns(names: list[str], columns: Columns, name: str) -> list[str] | None:
+    if columns.nested_under in names or columns.positions:
+        return None
+    return [names[position] for position in columns.find(names, name) or []] or None
+
+
+def _file_rows(path: FilePath, columns: Columns, encoding: str) -> Iterator[Row]:
+    kind, name = format_of(path), str(path)
+    if kind in JSON:
+        return _record_rows(json_records(path, encoding), columns, name)
+    if kind == ".parquet":
+        return _record_rows(
+            parquet_records(path, lambda names: _wanted_columns(names, columns, name)), columns, name
+        )
+    if kind in WORKBOOKS:
+        return workbook_rows(path, columns)
+    if kind in (".tmx", ".xml"):
+        return tmx_rows(path, columns, encoding)
+    return table_rows(path, columns, encoding)
+
+
 def source_rows(source: Source, columns: Columns, encoding: str) -> Iterator[Row]:
-    """The wanted values of each row of a file, `Dataset`, DataFrame or list."""
-    name = source_name(source)
+    """The wanted values of each row of a file, a pattern of files, a `Dataset`, DataFrame or list."""
     if not isinstance(source, str | PathLike):
-        return _record_rows(records_in_memory(source), columns, name)
-    suffix = Path(source).suffix.lower()
-    if suffix in _UNSUPPORTED:
-        raise InputError(f"{name} is a {suffix} file. Save or unpack it as CSV, TSV or JSON Lines.")
-    if suffix in _JSON:
-        return _record_rows(json_records(source, encoding), columns, name)
-    return table_rows(source, columns, encoding)
+        return _record_rows(records_in_memory(source), columns, source_name(source))
+    if is_pattern(source):
+        paths = matching_files(source).values()
+        return (row._replace(file=path) for path in paths for row in _file_rows(path, columns, encoding))
+    return _file_rows(source, columns, encoding)
 
 # %% ../../nbs/corpora/sources.ipynb #f00798a7
 def cell_text(value: object, name: str, line: int) -> str:
     """The text of a `value` found at `line` of the source called `name`."""
     if isinstance(value, str):
+        if len(value) > MAX_CHARACTERS:
+            raise too_long(f"{name}, row {line},")
         try:
             value.encode()
         except UnicodeEncodeError:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 from .columns import Columns, Row
+from .paths import is_pattern
 from .sources import Source, cell_text, is_list, source_name, source_rows
 from .storage import to_dataset
 
@@ -27,13 +28,14 @@ def _texts(value: Any, name: str, line: int) -> list[str]:
 
 
 def _example(row: Row, name: str) -> dict[str, Any]:
-    sentences, references = (_texts(value, name, row.line) for value in row.values)
+    sentences, references = (_texts(value, row.file or name, row.line) for value in row.values)
     references = references or [""]
     return {
         "document": " ".join(sentences),
         "summary": references[0],
         "references": references,
         "line": row.line,
+        "file": row.file,
     }
 
 
@@ -46,10 +48,12 @@ def read_summaries(
 ) -> Dataset:
     """A dataset with the columns `document`, `summary` (the first reference), `references` and `line`.
 
-    `source` is a TSV, CSV, JSON or JSON Lines file, or a `Dataset`, DataFrame or list of pairs or dicts.
+    `source` is a TSV, CSV, XLSX, JSON, JSON Lines or Parquet file, a pattern of them (which adds the column
+    `file`), or a `Dataset`, DataFrame or list of pairs or dicts.
     `document` and `summary` are its own names for the two columns, or their positions from 0 where there
     is no header. Rows with an empty side are kept.
     """
     columns = Columns([document, summary], roles=["document", "summary"], usage="document={}, summary={}")
     name = source_name(source)
-    return to_dataset((_example(row, name) for row in source_rows(source, columns, encoding)), _SCHEMA, name)
+    schema = _SCHEMA.append(pa.field("file", pa.string())) if is_pattern(source) else _SCHEMA
+    return to_dataset((_example(row, name) for row in source_rows(source, columns, encoding)), schema, name)

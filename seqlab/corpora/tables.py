@@ -12,26 +12,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import regex
 
 from .columns import HEAD_ROWS, Columns, Row, excerpt
-from .lines import MAX_CHARACTERS, FilePath, read_lines
+from .grids import Layout, accept_layout, grid_rows, with_header, without_header
+from .limits import MAX_CHARACTERS
+from .lines import read_lines
+from .paths import FilePath, format_of
 from ..errors import InputError
 from ..notices import counted, notify
 
 # %% ../../nbs/corpora/tables.ipynb #7e420502
 _SEPARATORS = "\t,;|"
 _MAX_HEADER_CHARACTERS = 20_000
-
-
-class _Layout(NamedTuple):
-    separator: str
-    first_line: int  # of the data
-    width: int
-    positions: Sequence[int]
-    header: Sequence[str] = ()
+_NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are text
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -41,78 +36,47 @@ def _cells(line: str, separator: str) -> list[str]:
         return line.split(separator)
 
 
-def _filled(cells: Iterable[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _with_header(path: FilePath, head: dict[int, str], columns: Columns) -> _Layout | None:
-    short = {number: line for number, line in head.items() if len(line) <= _MAX_HEADER_CHARACTERS}
-    rows = [(number, mark, _cells(line, mark)) for number, line in short.items() for mark in _SEPARATORS]
-    rows = [row for row in rows if _filled(row[2]) > 1]
-    # A row below others may be data, so it must name both columns to count as a header.
-    first = {mark: number for number, mark, _ in reversed(rows)}
-    top = [row for row in rows if row[0] == first[row[1]]]
-    for exact, candidates in [(True, top if columns.positions else rows), (False, top)]:
-        for number, mark, cells in candidates:
-            place = f"{path}, line {number},"
-            if found := columns.find(cells, place) if exact else columns.infer(cells, place, certain=False):
-                return _Layout(mark, number + 1, len(cells), columns.positions or found, cells)
-    return None
-
-# %% ../../nbs/corpora/tables.ipynb #4be8bdfe
-_SENTENCE = regex.compile(r"\p{Sentence_Terminal}\W{0,3}$|^(?:\S++\s++){6}")
-
-
 def _likely_separators(path: FilePath, lines: Sequence[str]) -> list[str]:
     """The separators that cut the most lines into as many cells as the first."""
-    if Path(path).suffix.lower() == ".tsv" or all("\t" in line for line in lines):
+    if format_of(path) == ".tsv" or all("\t" in line for line in lines):
         return ["\t"]
     agreeing = {}
-    for mark in _SEPARATORS if Path(path).suffix.lower() == ".csv" else "\t":
+    for mark in _SEPARATORS if format_of(path) == ".csv" else "\t":
         widths = [len(_cells(line, mark)) for line in lines]
         agreeing[mark] = widths.count(widths[0]) if widths[0] > 1 else 0
     return [mark for mark, count in agreeing.items() if count == max(agreeing.values())]
 
 
-def _without_header(path: FilePath, head: dict[int, str], columns: Columns) -> _Layout:
+def _without_header(path: FilePath, head: dict[int, str], columns: Columns) -> Layout:
     marks = _likely_separators(path, list(head.values()))
     number, line = next(iter(head.items()))
     cells = line.split("\t") if marks[0] == "\t" else _cells(line, marks[0])
-    if len(cells) < 2 or len(marks) > 1:
+    if len(cells) < len(columns.names) or (len(marks) > 1 and len(cells) > 1):
         raise InputError(
-            f"{path} has no header naming {columns.names[0]!r} and {columns.names[1]!r}, and line {number} "
+            f"{path} has no header naming {' and '.join(map(repr, columns.names))}, and line {number} "
             f"({excerpt(line)}) does not fall clearly into columns. {columns.shapes}"
         )
-    if columns.positions:
-        return _Layout(marks[0], number, len(cells), columns.positions)
-    if len(cells) == 2 and all(_SENTENCE.search(cell.strip()) for cell in cells):
-        notify(f"{path} has no header: reading its columns as {columns.roles[0]}, then {columns.roles[1]}.")
-        return _Layout(marks[0], number, 2, [0, 1])
-    problem = columns.not_found(cells, f"{path}, line {number},")
-    raise InputError(f"{problem} If that line is data, give their positions: {columns.usage.format(0, 1)}.")
+    return without_header(str(path), number, marks[0], cells, columns)
 
 
-def _layout(path: FilePath, columns: Columns, encoding: str) -> _Layout:
+def _layout(path: FilePath, columns: Columns, encoding: str) -> Layout:
     numbered = enumerate(read_lines(path, encoding=encoding), 1)
     head = dict(islice((row for row in numbered if row[1].strip(_SEPARATORS + ' "')), HEAD_ROWS))
     if not head:
         raise InputError(f"{path} is empty.")
-    layout = _with_header(path, head, columns) or _without_header(path, head, columns)
-    if max(layout.positions) >= layout.width:
-        raise InputError(
-            f"{path} has {layout.width} columns, so their positions run from 0 to {layout.width - 1}."
-        )
-    if layout.header:
-        if title := [line for number, line in head.items() if number < layout.first_line - 1]:
-            notify(f"{path}: skipped {counted(len(title), 'line')} above the header: {excerpt(title)}.")
-        columns.announce([layout.header[position] for position in layout.positions], str(path))
+    short = {number: line for number, line in head.items() if len(line) <= _MAX_HEADER_CHARACTERS}
+    cuts = [(number, mark, _cells(line, mark)) for number, line in short.items() for mark in _SEPARATORS]
+    layout = with_header(str(path), cuts, columns) or _without_header(path, head, columns)
+    accept_layout(str(path), layout, head, columns)
+    if layout.width == 1 and format_of(path) == ".csv":
+        return layout._replace(separator=_NO_SEPARATOR)
     return layout
 
 # %% ../../nbs/corpora/tables.ipynb #0fb48e98
 _WRAPPED = regex.compile(r'"(?:[^"]++|"")*+"')
 
 
-def _data_lines(path: FilePath, layout: _Layout, encoding: str) -> Iterator[str]:
+def _data_lines(path: FilePath, layout: Layout, encoding: str) -> Iterator[str]:
     return islice(read_lines(path, encoding=encoding), layout.first_line - 1, None)
 
 
@@ -131,7 +95,7 @@ def _quote_evidence(lines: Iterable[str], width: int) -> Counter[str]:
     return seen
 
 
-def _is_quoted(path: FilePath, layout: _Layout, encoding: str) -> bool:
+def _is_quoted(path: FilePath, layout: Layout, encoding: str) -> bool:
     seen = _quote_evidence(_data_lines(path, layout, encoding), layout.width)
     header = next(islice(read_lines(path, encoding=encoding), max(0, layout.first_line - 2), None))
     if (layout.header and '"' in header) or seen["doubled"] > seen["stray"] or seen["ragged"]:
@@ -147,7 +111,7 @@ def _is_quoted(path: FilePath, layout: _Layout, encoding: str) -> bool:
     return False
 
 # %% ../../nbs/corpora/tables.ipynb #a2c2c992
-def _split_rows(path: FilePath, layout: _Layout, encoding: str) -> Iterator[tuple[int, list[str]]]:
+def _split_rows(path: FilePath, layout: Layout, encoding: str) -> Iterator[tuple[int, list[str]]]:
     lines, number = _data_lines(path, layout, encoding), layout.first_line
     if layout.separator == "\t" and not _is_quoted(path, layout, encoding):
         yield from enumerate((line.split("\t") for line in lines), number)
@@ -167,43 +131,10 @@ def _split_rows(path: FilePath, layout: _Layout, encoding: str) -> Iterator[tupl
         ) from None
 
 
-def _without_padding(rows: Iterable[tuple[int, list[str]]], width: int) -> Iterator[tuple[int, list[str]]]:
-    empty: list[int] = []
-    for number, cells in rows:
-        if any(map(str.strip, cells)):
-            yield from ((earlier, [""] * width) for earlier in empty)
-            empty.clear()
-            yield number, cells
-        elif len(cells) > 1:
-            empty.append(number)
-
-
 def table_rows(path: FilePath, columns: Columns, encoding: str) -> Iterator[Row]:
     """The wanted cells of each row of a CSV or TSV file."""
     if Path(path).is_fifo():
         raise InputError(f"{path} is a pipe, and a table is read more than once. Save it to a file first.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     layout = _layout(path, columns, encoding)
-    labels = [layout.header[position].strip() for position in layout.positions] if layout.header else None
-    repeats, short, last = 0, [], max(layout.positions)
-    for number, cells in _without_padding(_split_rows(path, layout, encoding), layout.width):
-        if len(cells) > layout.width and _filled(cells[layout.width :]):
-            raise InputError(
-                f"{path}, line {number}, has {len(cells)} cells where {layout.width} were expected. "
-                f'Wrap text that holds {layout.separator!r} in "...", or give every column a header.'
-            )
-        if len(cells) <= last:
-            short.append(number)
-            cells += [""] * last
-        values = [cells[position].strip() for position in layout.positions]
-        if values == labels:
-            repeats += 1
-        else:
-            yield Row(number, values)
-    if repeats:
-        notify(f"{path}: skipped {counted(repeats, 'line')} repeating the header.")
-    if short:
-        notify(
-            f"{path}: too few cells in {counted(len(short), 'row')}, so a side is empty. "
-            f"Look for a lost separator or a stray line break, first at line {short[0]}."
-        )
+    yield from grid_rows(str(path), _split_rows(path, layout, encoding), layout)
