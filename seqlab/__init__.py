@@ -16,6 +16,8 @@ _MODULES = {
     "read_documents": "corpora.documents",
     "read_conversations": "corpora.conversations",
     "write_sample": "corpora.samples",
+    "audit": "corpora.audit",
+    "split": "corpora.splits",
     "coverage": "vocab.coverage",
     "extend_tokenizer": "vocab.extension",
     "Translator": "evaluation.translator",

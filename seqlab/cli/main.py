@@ -11,6 +11,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 import seqlab as sl
+from .audit import add_audit
 from .chat import add_chat, add_reply
 from .demo import add_demo
 from .masking import add_masked_lm, add_shards
@@ -27,6 +28,7 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"seqlab {sl.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add_demo(commands)
+    add_audit(commands)
     add_coverage(commands)
     add_shards(commands)
     train = commands.add_parser("train", help="Train a model for one of the jobs.")
