@@ -36,8 +36,8 @@ def _corpus(files: list[str], kind: str, arguments: Namespace) -> Any:
     """What `sl.audit` takes for these `files`."""
     if len(files) > (2 if kind == "pairs" else 1):
         raise InputError(
-            f"A corpus is one file, or two for pairs, not {len(files)}. For many, give a pattern in quotation "
-            "marks, as in 'en/*.txt' 'yo/*.txt'."
+            f"A corpus is one file, or two for pairs, not {len(files)}. For many, give a pattern in "
+            "quotation marks, as in 'en/*.txt' 'yo/*.txt'."
         )
     if kind == "pairs":
         return tuple(files) if len(files) == 2 else files[0]

@@ -99,7 +99,8 @@ def _merged_ranges(rows: Iterable[Row], name: str) -> Iterator[Row]:
         yield _joined(held, name) if has_range else held[0]
     if merged:
         notify(
-            f"{name}: joined {counted(merged, 'line')} to the one before, for a {RANGE}, first at line {first}."
+            f"{name}: joined {counted(merged, 'verse')} to the one before, because of {RANGE}. "
+            f"The first is at line {first}."
         )
 
 
@@ -123,7 +124,7 @@ def _is_keyed(heads: list[list[Any]], names: list[str]) -> bool:
             'different ones. Say how to pair them: paired_by="key" or paired_by="line".'
         )
     for name in (name for name, each in zip(names, keys, strict=True) if len(each) > 2):
-        notify(f"{name} seems to be keyed and the other file does not, so its references are text.")
+        notify(f"{name} looks keyed and the other file does not, so its references are read as text.")
     return False
 
 

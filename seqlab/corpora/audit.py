@@ -16,50 +16,29 @@ from datasets import Dataset
 from .aligned import Pairing
 from .audit_report import AuditReport, Slip
 from .checks import Finding, Measured, run_checks
-from .measures import Array, Measures, measure
+from .measures import Measures, measure
 from .sides import Sides, read_sides
-from .slips import Change, Lengths, Words, find_changes, paired_rows
+from .slips import Change, Lengths, find_changes, paired_rows
 from .sources import Source
-from .word_links import WordLinks
+from .word_links import CorpusWords
 from ..errors import InputError, unknown_name
 from ..notices import counted
 
 # %% ../../nbs/corpora/audit.ipynb #fa295f82
-_WORD_SAMPLE = 4000
-
-
-def _words(sides: Sides, lengths: Sequence[Array], rough: list[Change]) -> Words | None:
-    count = len(sides.dataset)
-    pairs, doubted = paired_rows(rough, count)
-    usable = ~doubted & (lengths[0][pairs[:, 0]] > 0) & (lengths[1][pairs[:, 1]] > 0)
-    for change in rough:  # what is learned from the rows in question would only confirm the first guess
-        usable &= (pairs[:, 0] < change.earliest - 15) | (pairs[:, 0] > change.latest + 15)
-    if usable.sum() < 100:
-        return None
-    sample = np.random.default_rng(0).permutation(pairs[usable])[:_WORD_SAMPLE]
-    links = WordLinks(*(sides.side(side, rows) for side, rows in enumerate(sample.T.tolist())))
-
-    def evidence(start: int, stop: int, offsets: list[int]) -> Array:
-        def texts(side: int, offset: int) -> list[str]:
-            return sides.side(
-                side, [row if row < count else -1 for row in range(start + offset, stop + offset)]
-            )
-
-        return np.stack([links.evidence(texts(0, 0), texts(1, offset)) for offset in offsets])
-
-    return evidence
-
-
 def _slip(sides: Sides, change: Change) -> tuple[Slip, str]:
     last = len(sides.dataset) - 1
     rows = [change.row, change.earliest, change.latest, change.row + change.before]
     files, lines = sides.places([min(max(row, 0), last) for row in rows])
     slip, step = Slip(lines[0], change.after, lines[1], lines[2], files[0]), change.after - change.before
     longer, shorter = sides.names[::-1] if step > 0 else sides.names
-    doubt = f" (between {slip.earliest} and {slip.latest})" if slip.earliest != slip.latest else ""
+    place = f"At line {slip.line}"
+    if slip.latest - slip.earliest > 50:
+        place = f"Somewhere between lines {slip.earliest} and {slip.latest}"
+    elif slip.earliest != slip.latest:
+        place += f" (or from {slip.earliest} to {slip.latest})"
     other = f", which is line {lines[3]} of {sides.names[1]}" if change.before else ""
     return slip, (
-        f"At line {slip.line}{doubt} of {slip.file or sides.names[0]}{other}: {longer} has "
+        f"{place} of {slip.file or sides.names[0]}{other}: {longer} has "
         f"{counted(abs(step), 'line')} that {shorter} lacks."
         + (" From there the sides are in step again." if change.after == 0 else "")
     )
@@ -72,7 +51,7 @@ def _in_step(
     ends = [int(np.flatnonzero(each).max(initial=-1)) for each in (source, target)]
     last_offset = ends[1] - ends[0] if unequal else None
     lengths = Lengths(source[:-1], target[:-1], last_offset or 0)
-    changes = find_changes(lengths, last_offset, lambda rough: _words(sides, (source, target), rough))
+    changes = find_changes(lengths, last_offset, CorpusWords(sides, [source > 0, target > 0]))
     if not lengths.are_telling:
         notes.append(
             "Slips may have been missed: the lengths of the two sides say too little about each other. "
@@ -90,7 +69,8 @@ def _in_step(
     note = [
         *told[:10],
         *[f"And {len(told) - 10:,} more places, listed in .slips."] * (len(told) > 10),
-        f"That puts {counted(int(shifted), 'row')} beside the wrong translation. Cleaning and the other checks pair them anew.",
+        f"That puts {counted(int(shifted), 'row')} beside the wrong translation. "
+        "Cleaning and the other checks pair them anew.",
     ]
     at_fault = (corpus.pairs[:, 0] < 0).astype(np.int8)
     return corpus, list(slips), [Finding("out of step", ~corpus.in_step, "\n".join(note), at_fault)]
@@ -103,6 +83,7 @@ _DROPPED = (
     "in test",
     "no words",
     "untranslated",
+    "swapped",
     "length ratio",
     "duplicate",
 )

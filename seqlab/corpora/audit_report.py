@@ -158,7 +158,9 @@ class AuditReport:
     def _sections(self) -> Iterator[Section]:
         for check, finding in self._findings.items():
             rows = np.flatnonzero(finding.rows)
-            if finding.rows.sum() > _SHOWN:  # from the whole corpus, as neighbours tend to be alike
+            if finding.other:  # one example for each row that is repeated
+                rows = np.sort(rows[np.unique(finding.other[1][rows], return_index=True)[1]])
+            if len(rows) > _SHOWN:  # from the whole corpus, as neighbours tend to be alike
                 rows = rows[np.linspace(0, len(rows) - 1, _SHOWN).astype(int)]
             examples = list(self._examples(finding, rows)) if rows.size else []
             yield Section(check, self.counts[check], self._action(check), finding.note, examples)

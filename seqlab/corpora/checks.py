@@ -137,6 +137,12 @@ def _misfits(corpus: Measured) -> Iterator[Finding]:
         return
     same = usable & (source["wording"] == target["wording"]) & (source["scripts"] > 0)
     yield Finding("untranslated", same, "Both sides have the same words.")
+    plain = (source["leaning"] > 0) & (target["leaning"] < 0)
+    if (
+        usable.any() and plain[usable & ~same].sum() > 0.8 * (usable & ~same).sum()
+    ):  # the languages can be told apart
+        swapped = usable & (source["leaning"] < -8) & (target["leaning"] > 8)
+        yield Finding("swapped", swapped, "Each side is spelled like the other side's language.")
     if usable.any():
         yield _length_ratios(corpus, usable)
 
@@ -203,7 +209,9 @@ def _characters(corpus: Measured) -> Iterator[Finding]:
         for name, one, other in zip(names, loose, composed, strict=True)
     }
     yield corpus.on_a_side(
-        "not NFC", loose, f"Letters that look alike are spelled in two ways. {_listed(forms)}"
+        "not NFC",
+        loose,
+        f"One letter can be spelled in two ways, which tokenizers tell apart. {_listed(forms)}",
     )
     hidden = {
         name: [f"{count:,} × {_character_name(character)}" for character, count in each.hidden.most_common()]

@@ -33,20 +33,48 @@ class Trait(IntEnum):
     GARBLED = 16
 
 
-_RECORD = np.dtype([("length", "i4"), ("text", "u8"), ("wording", "u8"), ("traits", "u1"), ("scripts", "u8")])
+_RECORD = np.dtype(
+    [
+        ("length", "i4"),
+        ("text", "u8"),
+        ("wording", "u8"),
+        ("traits", "u1"),
+        ("scripts", "u8"),
+        ("leaning", "f4"),
+    ]
+)
 _MOST_SCRIPTS = 63
+_BUCKETS = 65521
+_SAMPLE = 5000
+
+
+def _code_points(texts: Sequence[str]) -> Array:
+    return np.frombuffer((" ".join(texts) + " ").encode("utf-32-le"), "<u4")
+
+
+def _letter_pairs(codes: Array) -> Array:
+    return (codes * np.uint32(251) + np.roll(codes, 1)) % np.uint32(_BUCKETS)
+
+
+def _contrast(sides: Sides) -> Array:
+    """For each pair of characters, the log of how much commoner it is in sources than in targets."""
+    rows = range(0, len(sides.dataset), len(sides.dataset) // _SAMPLE + 1)
+    samples = ([text[:500] for text in texts] for texts in sides.texts(sides.take(rows)))
+    source, target = (np.bincount(_letter_pairs(_code_points(each)), minlength=_BUCKETS) for each in samples)
+    rare = 2 / max(source.sum(), target.sum())
+    return np.log((source / source.sum() + rare) / (target / target.sum() + rare)).clip(-3, 3).astype("f4")
 
 
 class Measures:
     """One side of a corpus. `rows` has a record for each text, and a last, empty one for row -1."""
 
-    def __init__(self, count: int, *, tabs: bool) -> None:
+    def __init__(self, count: int, contrast: Array | None, *, tabs: bool) -> None:
         self.rows, self.tabs = np.zeros(count + 1, _RECORD), tabs
         self.hidden: Counter[str] = Counter()
         self.scripts = [""]  # in the order of their bits
         self.letters = np.zeros(_MOST_SCRIPTS + 1, np.int64)  # of each script
         self._script_numbers = np.full(sys.maxunicode + 1, -1, np.int8)
-        self._filled = 0
+        self._filled, self._contrast = 0, contrast
 
     def _traits(self, text: str) -> tuple[str, int]:
         """`text` as it would be mended, and its traits."""
@@ -62,18 +90,17 @@ class Measures:
             return mended(text, tabs=self.tabs), traits | Trait.HIDDEN
         return plain, traits
 
-    def _record(self, text: str) -> tuple[int, int, int, int, int]:
+    def _record(self, text: str) -> tuple[int, ...]:
         text, traits = (text, 0) if text.isascii() and text.isprintable() else self._traits(text)
         text, words = " ".join(text.split()), wording(text)
         if not text:
-            return 0, 0, 0, traits, 0
+            return 0, 0, 0, traits, 0, 0
         exact = xxh3_64_intdigest(text.encode())
         if not words:
-            return len(text), exact, exact, traits | Trait.NO_WORDS, 0
-        return len(text), exact, xxh3_64_intdigest(words.encode()), traits, 0
+            return len(text), exact, exact, traits | Trait.NO_WORDS, 0, 0
+        return len(text), exact, xxh3_64_intdigest(words.encode()), traits, 0, 0
 
-    def _script_bits(self, texts: Sequence[str]) -> Array:
-        codes = np.frombuffer((" ".join(texts) + " ").encode("utf-32-le"), "<u4")
+    def _script_bits(self, codes: Array, starts: Array) -> Array:
         for code in np.unique(codes[self._script_numbers[codes] < 0]):
             name = script_of(chr(code))
             if name not in self.scripts and len(self.scripts) <= _MOST_SCRIPTS:
@@ -81,20 +108,23 @@ class Measures:
             self._script_numbers[code] = self.scripts.index(name) if name in self.scripts else 0
         numbers = self._script_numbers[codes].view(np.uint8)
         self.letters += np.bincount(numbers, minlength=len(self.letters))
-        starts = np.cumsum([0, *(len(text) + 1 for text in texts[:-1])])
         return np.bitwise_or.reduceat(np.uint64(1) << numbers, starts) & ~np.uint64(1)
 
     def add(self, texts: Sequence[str]) -> None:
         records = np.array([self._record(text) for text in texts], _RECORD)
-        records["scripts"] = self._script_bits(texts)
+        codes, starts = _code_points(texts), np.cumsum([0, *(len(text) + 1 for text in texts[:-1])])
+        records["scripts"] = self._script_bits(codes, starts)
+        if self._contrast is not None:
+            records["leaning"] = np.add.reduceat(self._contrast[_letter_pairs(codes)], starts)
         self.rows[self._filled : self._filled + len(texts)] = records
         self._filled += len(texts)
 
 
 def measure(sides: Sides) -> list[Measures]:
     """The measures of each side."""
-    count = len(sides.dataset)
-    measures = [Measures(count, tabs=sides.kind == "pairs") for _ in sides.names]
+    count, are_pairs = len(sides.dataset), sides.kind == "pairs"
+    contrast = _contrast(sides) if are_pairs else None
+    measures = [Measures(count, contrast, tabs=are_pairs) for _ in sides.names]
     with tqdm(desc="Measuring", total=count, unit="row", delay=3, leave=False) as progress:
         for table in sides.tables():
             for each, texts in zip(measures, sides.texts(table), strict=True):

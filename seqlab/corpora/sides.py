@@ -59,7 +59,7 @@ class Sides:
         return self.dataset.with_format("arrow").iter(self.rows_at_a_time)
 
     def take(self, rows: Sequence[int]) -> pa.Table:
-        """These `rows`. Arrow is quick with a stretch of rows and slow with single ones, so near ones go together."""
+        """These `rows`. Near ones are fetched as one stretch, which is much quicker."""
         if not len(rows):
             return self.dataset.data.table.slice(0, 0)
         first, last, dataset = min(rows), max(rows), self.dataset.with_format("arrow")

@@ -73,7 +73,7 @@ def split(
     wanted = {name: _size(name, size, count) for name, size in (asked or {"test": 0.1, "valid": 0.1}).items()}
     if sum(wanted.values()) >= count:
         raise InputError(
-            f"Holding out {sum(wanted.values()):,} of {counted(count, 'row')} with text leaves none to train on."
+            f"Holding out {sum(wanted.values()):,} of {counted(count, 'full row')} leaves none to train on."
         )
     group = _groups([records[side]["wording"] for side in leaking_sides(sides.kind)])
     sizes = np.bincount(group[complete], minlength=len(group))
@@ -88,15 +88,14 @@ def split(
                 break
         if not taken.any():
             raise InputError(
-                f"{name} cannot have {counted(wanted[name], 'row')}: rows that share a text stay together, and "
-                f"the smallest group left has {sizes[order[free[order]]].min():,}. Ask for more."
+                f"{name} cannot have {counted(wanted[name], 'row')}: rows that share a text stay together, "
+                f"and the smallest group left has {sizes[order[free[order]]].min():,}. Ask for more."
             )
         parts[name], free = taken, free & ~taken
     rows = {name: np.flatnonzero(taken[group]) for name, taken in reversed((parts | {"train": free}).items())}
     told = ", ".join(f"{len(each):,} {name}" for name, each in rows.items())
     shared = np.count_nonzero(sizes[group[complete]] > 1)
     notify(
-        f"Split into {told}."
-        + (f" {shared:,} rows share a text with others, and stay with them." if shared else "")
+        f"Split into {told}." + (f" {shared:,} rows stay with others that share a text." if shared else "")
     )
     return DatasetDict({name: sides.dataset.select(each) for name, each in rows.items()})
