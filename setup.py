@@ -20,6 +20,8 @@ setup(
     packages=find_packages(include=["seqlab", "seqlab.*"]),
     package_data={"seqlab": ["py.typed"]},
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("ctranslate2", "dask", "dev")},
+    extras_require={
+        extra: settings[f"{extra}_requirements"].split() for extra in ("ctranslate2", "dask", "dev")
+    },
     entry_points={"console_scripts": settings["console_scripts"].split()},
 )
