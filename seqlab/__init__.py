@@ -20,6 +20,8 @@ _MODULES = {
     "split": "corpora.splits",
     "coverage": "vocab.coverage",
     "extend_tokenizer": "vocab.extension",
+    "trim_vocabulary": "vocab.trimming",
+    "restore_vocabulary": "vocab.trimming",
     "Translator": "evaluation.translator",
     "Summarizer": "evaluation.summarizer",
     "Responder": "evaluation.responder",

@@ -9,7 +9,6 @@ __all__ = ['Prompt', 'stop_ids', 'ChatFormat', 'reply_settings', 'write_replies'
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from .memory import Pieces
 from .usage import recall_usage
 from ..notices import counted, notify
 from ..objectives.answers import AnswerFinder, Messages, Unclear
-from ..pretrained import ModelSource, TokenizerSource, load_model
+from ..pretrained import ModelSource, TokenizerSource, load_model, model_folder
 from ..vocab.chat_templates import render_chat
 from ..vocab.embeddings import rows_marked_in_use
 
@@ -204,9 +203,8 @@ class Responder:
         device: str | torch.device | None = None,
     ) -> None:
         if isinstance(model, str | os.PathLike):
-            model = Path(model, "model") if Path(model, "run.json").exists() else model
             device = device or torch.accelerator.current_accelerator(check_available=True)
-        loaded, words = load_model(model, AutoModelForCausalLM, tokenizer)
+        loaded, words = load_model(model_folder(model), AutoModelForCausalLM, tokenizer)
         if loaded.config.is_encoder_decoder or not loaded.can_generate():
             raise InputError(
                 f"Replies need a model loaded with AutoModelForCausalLM, not {type(loaded).__name__}."

@@ -33,6 +33,17 @@ def _published_prefix(config: Any, src_lang: str | None, tgt_lang: str | None) -
     return published.get(f"translation_{src_lang}_to_{tgt_lang}", {}).get("prefix")
 
 
+def _trained_direction(usage: dict[str, Any], src_lang: str | None, tgt_lang: str | None) -> dict[str, Any]:
+    """Of the directions that the model was trained in, the one that is meant."""
+    every = usage.get("directions", [usage])
+    asked = {side: code for side, code in (("src_lang", src_lang), ("tgt_lang", tgt_lang)) if code}
+    meant = [each for each in every if asked.items() <= each.items()]
+    if len(every) > 1 and len(meant) != 1 and len(asked) < 2:
+        names = ", ".join(f"{each['src_lang']} to {each['tgt_lang']}" for each in every)
+        raise InputError(f"This model translates {names}. Choose with src_lang= and tgt_lang=.")
+    return (meant or every)[0]
+
+
 def _load(
     model: ModelSource, tokenizer: TokenizerSource | None, device: str | torch.device | None
 ) -> tuple[Any, Any]:
@@ -63,7 +74,7 @@ class Translator:
         device: str | torch.device | None = None,
     ) -> None:
         self._model, self._tokenizer = _load(model, tokenizer, device)
-        trained = recall_usage(self._model.config, "translation")
+        trained = _trained_direction(recall_usage(self._model.config, "translation"), src_lang, tgt_lang)
         languages = src_lang or trained.get("src_lang"), tgt_lang or trained.get("tgt_lang")
         if prefix is None and languages == (trained.get("src_lang"), trained.get("tgt_lang")):
             prefix = trained.get("prefix")

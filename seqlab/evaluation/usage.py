@@ -8,14 +8,13 @@ __all__ = ['remember_usage', 'recall_usage', 'load_encoder_decoder', 'load_for_u
 # %% ../../nbs/evaluation/usage.ipynb #d723ea36
 import os
 from copy import copy, deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..pretrained import ModelSource, TokenizerSource, load_model
+from ..pretrained import ModelSource, TokenizerSource, load_model, model_folder
 from ..vocab.embeddings import rows_marked_in_use
 
 # %% ../../nbs/evaluation/usage.ipynb #472e710c
@@ -52,9 +51,7 @@ def load_for_use(
     model: ModelSource, tokenizer: TokenizerSource | None, device: str | torch.device | None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model and tokenizer whose settings are free to change. One loaded here goes to the GPU, if any."""
-    if isinstance(model, str | os.PathLike) and Path(model, "run.json").exists():
-        model = Path(model, "model")  # a run's folder stands for its model
-    loaded, loaded_tokenizer = load_encoder_decoder(model, tokenizer)
+    loaded, loaded_tokenizer = load_encoder_decoder(model_folder(model), tokenizer)
     if rows_marked_in_use(loaded) > len(loaded_tokenizer):
         raise InputError(
             "This model has tokens that the tokenizer lacks. Pass the extended one, as in "

@@ -40,8 +40,8 @@ from .denoising_rows import WindowRows
 from .denoising_sources import as_part, open_splits, split_parts
 from .encoders import pretraining_lr
 from .filling import fill_gaps
+from .vocabulary import Vocabulary
 from ..training.contract import Dial, Task
-from ..vocab.extension import extend_tokenizer
 from ..vocab.languages import decoder_inputs
 from ..vocab.sentinels import with_markers
 
@@ -58,6 +58,7 @@ class Denoising(Task):
     objective: "t5", "t5_prefix_lm" or "ul2".
     split: the shares of the documents for training, validation and test, as in "949,45,5".
     extend: whether to add the characters that the tokenizer lacks. Token files are tokenized already.
+    subwords, trim: how many pieces of words to learn, and whether to train a copy without unused tokens.
     max_length: the most tokens in an input; by default 512. Windows of text are sized to fill it.
     max_target_length: the most tokens in a target; by default, as many as the objective needs.
     across_documents: whether a window runs on into the next document.
@@ -76,6 +77,8 @@ class Denoising(Task):
         split: str | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
+        subwords: int = 0,
+        trim: bool = False,
         max_length: int | None = None,
         max_target_length: int | None = None,
         across_documents: bool = True,
@@ -104,11 +107,13 @@ class Denoising(Task):
             check_model(loaded, self.tokenizer)
         self._limits = length_limits(config, max_length, max_target_length)
         fits = fit_mixture(self.denoisers, self._limits, text_frame(self.tokenizer))
-        markers, size = marker_names(self.denoisers, fits), len(self.tokenizer)
+        markers, vocabulary = marker_names(self.denoisers, fits), Vocabulary(extend, subwords, trim)
 
-        texts = [each.corpus for opened in corpora for each in opened]
-        if extend and all(isinstance(each, Dataset) for each in texts):
-            self.tokenizer = extend_tokenizer(self.tokenizer, texts, model=loaded)
+        train, dev = ([each.corpus for each in opened] for opened in corpora)
+        if not all(isinstance(each, Dataset) for each in train + dev):
+            vocabulary = vocabulary.for_tokenized()
+        loaded, self.tokenizer, added = vocabulary.fit(loaded, self.tokenizer, lambda: train, lambda: dev)
+        size = len(self.tokenizer)
         self._read(*corpora, split=split)
         self.tokenizer = with_markers(self.tokenizer, markers, loaded)
         self.model = new_model(config, self.tokenizer, seed) if loaded is None else loaded
@@ -117,7 +122,7 @@ class Denoising(Task):
             if name in (self.model._keys_to_ignore_on_save or ()):
                 weights.requires_grad_(False)  # Marian's sinusoids are not saved, so they must not learn
 
-        self.report.tokens_added = self.tokenizer.convert_ids_to_tokens(
+        self.report.tokens_added = added + self.tokenizer.convert_ids_to_tokens(
             list(range(size, len(self.tokenizer)))
         )
         self._settle(fits)

@@ -38,12 +38,12 @@ from seqlab.tasks.encoders import (
     pretraining_lr,
 )
 from .masked_rows import DocumentRows, ShardRows
+from .vocabulary import Vocabulary
 from ..text.preparation import prepare_text
 from ..training.contract import Inputs, Task, TokenLoss
 from ..training.token_loss import Loss, loss_from_logits
 from ..vocab.embeddings import catch_up_embeddings, rows_in_use
 from ..vocab.encoding import decode_texts
-from ..vocab.extension import extend_tokenizer
 
 # %% ../../nbs/tasks/masked_lm.ipynb #1da298be
 def _as_corpus(source: Source) -> Dataset | ShardFolder:
@@ -93,6 +93,7 @@ class MaskedLM(Task):
 
     documents, valid: what `read_documents` reads, or a folder of shards.
     extend: whether to add the characters that the tokenizer lacks. Shards are tokenized already.
+    subwords, trim: how many pieces of words to learn, and whether to train a copy without unused tokens.
     max_length: the most tokens in a row; by default 512. A longer document becomes several rows.
     mask_rate: the share of tokens that are predicted.
     mask_shares: the shares of those that are masked, replaced at random, and kept.
@@ -110,6 +111,8 @@ class MaskedLM(Task):
         valid: Source | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
+        subwords: int = 0,
+        trim: bool = False,
         max_length: int | None = None,
         mask_rate: float = 0.15,
         mask_shares: tuple[float, float, float] = (0.8, 0.1, 0.1),
@@ -132,7 +135,8 @@ class MaskedLM(Task):
         if tokenizer is None:
             tokenizer = _own_tokenizer(config, shards, is_new=config is model)
         self.tokenizer = load_tokenizer(tokenizer)
-        added = self._load(model, corpora if extend and not shards else [], max_length)
+        vocabulary = Vocabulary(extend, subwords, trim)
+        added = self._load(model, vocabulary.for_tokenized() if shards else vocabulary, corpora, max_length)
         self._tokens = encoder_tokens(self.tokenizer)
         has_pairs = self._next_sentence or any(each.has_pairs for each in shards)
         self._has_segments = has_pairs and getattr(config, "type_vocab_size", 1) > 1
@@ -154,12 +158,17 @@ class MaskedLM(Task):
             notify("\n".join(self.report._summary()))
 
     def _load(
-        self, model: ModelSource | PreTrainedConfig, texts: list[Any], max_length: int | None
+        self,
+        model: ModelSource | PreTrainedConfig,
+        vocabulary: Vocabulary,
+        corpora: list[Any],
+        max_length: int | None,
     ) -> list[str]:
-        """Set the model, mend the tokenizer for `texts`, and give the tokens that it gained."""
+        """Set the model, suit the tokenizer to the `corpora`, and give the tokens that it gained."""
         is_new, size = isinstance(model, PreTrainedConfig), len(self.tokenizer)
-        if is_new and texts:
-            self.tokenizer = extend_tokenizer(self.tokenizer, texts)
+        texts, added = (lambda: corpora[:1], lambda: corpora[1:]), list[str]()
+        if is_new:
+            _, self.tokenizer, added = vocabulary.fit(None, self.tokenizer, *texts)
         self.model = load_encoder(model, self.tokenizer, next_sentence=self._next_sentence, seed=self._seed)
         self._most = most_tokens(self.model)
         if max_length and self._most and max_length > self._most:
@@ -174,11 +183,10 @@ class MaskedLM(Task):
             )
         if is_new:
             self.default_lr = pretraining_lr(self.model)
-        elif texts:
-            self.tokenizer = extend_tokenizer(self.tokenizer, texts, model=self.model)
         else:
             catch_up_embeddings(self.model, self.tokenizer)
-        return self.tokenizer.convert_ids_to_tokens(list(range(size, len(self.tokenizer))))
+            self.model, self.tokenizer, added = vocabulary.fit(self.model, self.tokenizer, *texts)
+        return added
 
     def _fix(self, seed: int, rows: Passages, part: int) -> Passages:
         return self._masking.fix(rows, self._tokens, np.random.default_rng([seed, part, 2]))

@@ -24,7 +24,8 @@ from ..evaluation.usage import load_encoder_decoder
 from ..notices import counted
 from ..pretrained import ModelSource, TokenizerSource
 from .pairs import Pair
-from .text_to_text import TextToText
+from .text_to_text import Part, TextToText
+from .vocabulary import Vocabulary
 from ..training.contract import Output
 from ..vocab.codes import code_format
 from ..vocab.languages import Direction, apply_direction
@@ -40,6 +41,11 @@ def _as_corpus(source: Source, columns: Sequence[str] | None) -> Dataset:
         return source
     document, summary = columns or ("document", "summary")
     return read_summaries(source, document=document, summary=summary)
+
+
+def _read(row: dict[str, Any]) -> Pair:
+    # The summary column has the last word, as it is the one that users edit.
+    return Pair(row["line"], row["document"] or "", [row["summary"] or "", *(row["references"] or [])[1:]])
 
 
 def _untrained_references(corpus: Dataset) -> list[str]:
@@ -87,6 +93,7 @@ class Summarization(TextToText):
     valid: documents to validate on. Without them there is no validation.
     columns: the corpus's own names for the document and the summary.
     extend: whether to add the characters that the tokenizer lacks.
+    subwords, trim: how many pieces of words to learn, and whether to train a copy without unused tokens.
     prefix: text put before each document; by default "summarize: " for T5, and none for other families.
     max_length: the most tokens in a document; by default what the model was built for, up to 4,096.
     max_target_length: the most tokens in a summary; by default 512.
@@ -105,6 +112,8 @@ class Summarization(TextToText):
         columns: Sequence[str] | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
+        subwords: int = 0,
+        trim: bool = False,
         prefix: str | None = None,
         max_length: int | None = None,
         max_target_length: int | None = None,
@@ -121,14 +130,15 @@ class Summarization(TextToText):
             "target": self._limit("target", "max_target_length", max_target_length),
         }
         self._prefix = customary_prefix(config) if prefix is None else prefix
+        self._parts = [Part("", train, dev, _read, self._prefix)]
         options, notes = _settle_generation(self.model, generation or {})
-        added = self._extend([train, dev]) if extend else []
+        added = self._fit_vocabulary(Vocabulary(extend, subwords, trim))
         if self.tokenizer is tokenizer:
             self.tokenizer = deepcopy(tokenizer)  # its length limit is about to be set
         self._notes = [*notes, *self._start_writing(), *_untrained_references(train)]
-        self._encode(train, dev, limits, added)
+        self._encode(limits, added)
         self.model.generation_config = generation_settings(self.model, options)  # a limit asked for wins
-        self._choose_scored(dev, scored_rows, options)
+        self._choose_scored(scored_rows, options)
         self._publish(limits["source"])
         self._remember("summarization", {"prefix": self._prefix, "max_length": limits["source"]})
 
@@ -146,12 +156,6 @@ class Summarization(TextToText):
         self.tokenizer.model_max_length = limit
         published = getattr(config, "task_specific_params", None) or {}
         config.task_specific_params = published | {"summarization": {"prefix": self._prefix}}
-
-    def _read(self, row: dict[str, Any]) -> Pair:
-        # The summary column has the last word, as it is the one that users edit.
-        return Pair(
-            row["line"], row["document"] or "", [row["summary"] or "", *(row["references"] or [])[1:]]
-        )
 
     def predict(self, rows: Sequence[int]) -> list[Output]:
         config = self.model.config

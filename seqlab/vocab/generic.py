@@ -35,6 +35,9 @@ def generic_tokenizer(original: PreTrainedTokenizerBase, backend: Tokenizer) -> 
         **original.special_tokens_map,
         **{name: getattr(original, name) for name in kept},
     )
+    generic.init_kwargs |= {
+        key: value for key, value in original.init_kwargs.items() if key.startswith("seqlab_")
+    }
     if form := code_format(original):
         generic.init_kwargs[CODE_FORMAT_SETTING] = form
         settings = original.init_kwargs
