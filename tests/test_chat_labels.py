@@ -22,6 +22,7 @@ ENDS = {
     "gemma3": "<end_of_turn>",
     "mistral": "</s>",
     "mistral_v3": "</s>",
+    "mistral_medium_3_5": "</s>",
     "phi3": "<|end|>",
     "phi3_5": "<|end|>",
     "phi4": "<|im_end|>",
@@ -69,9 +70,9 @@ def test_only_answers_and_their_ends_are_taught(name, end):
 def test_the_prompt_of_inference_is_what_comes_before_the_labels(name):
     task = tiny_chat_task([chat("Count", "one")], **parts(name))
     ids, labels = examples(task)[1]
-    prompt = task.tokenizer.apply_chat_template(chat("Count"), add_generation_prompt=True).input_ids
-    assert ids[: len(prompt)] == prompt and ids.count(task.tokenizer.bos_token_id) <= 1
-    assert [label != -100 for label in labels].index(True) == len(prompt)
+    prompt = task.tokenizer.apply_chat_template(chat("Count"), add_generation_prompt=True, tokenize=False)
+    assert task.tokenizer.decode(ids[: [label != -100 for label in labels].index(True)]) == prompt
+    assert ids.count(task.tokenizer.bos_token_id) <= 1
 
 
 @settings(max_examples=40)
@@ -113,7 +114,7 @@ def test_qwen_drops_earlier_reasoning_and_the_last_is_taught():
     [
         ("qwen2_5", '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'),
         ("llama3_1", '{"name": "add", "parameters": {"a": 1}}'),
-        ("mistral_v3", '[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}, "id": "abcdefghi"}]'),
+        ("mistral_medium_3_5", '[TOOL_CALLS]add[ARGS]{"a": 1}'),
     ],
 )
 def test_a_tool_call_is_taught_and_its_result_is_not(name, call):

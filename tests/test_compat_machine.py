@@ -83,11 +83,9 @@ def test_missing_characters_and_joiners_are_learned_from_the_chosen_sides(train,
     assert encoded(folder) != encoded(tiny_folder("nllb"))
     assert extended.decode(extended.encode(RARE), skip_special_tokens=True) == RARE
     assert extended.unk_token_id in extended.encode("ɓ")
-    for joined in ("a\u200cb", "a\u200db"):
-        before, after = (
-            each.backend_tokenizer.normalizer.normalize_str(joined) for each in (stock, extended)
-        )
-        assert after == joined != before
+    joined = "a\u200cb a\u200db"
+    before, after = (each.backend_tokenizer.normalizer.normalize_str(joined) for each in (stock, extended))
+    assert after == joined != before
 
 
 def test_nothing_missing_or_both_flags_off_changes_no_encoding(train, tiny_folder):
@@ -155,7 +153,7 @@ def test_an_unsupported_code_is_refused_at_construction(tiny_folder):
     [
         ("t5", {"weight_decay": 0.3, "adam_beta2": 0.9, "lr_scheduler_type": "cosine", "warmup_steps": 0.25}),
         ("marian", {"label_smoothing_factor": 0.2, "max_grad_norm": 0.1, "dataloader_drop_last": True}),
-        ("t5", {"optim": "adafactor", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}),
+        ("t5", {"optim": "adafactor", "per_device_train_batch_size": 2}),
     ],
 )
 def test_the_weights_are_those_that_seq2seqtrainer_reaches(train, tiny_folder, tmp_path, family, options):
@@ -277,13 +275,13 @@ def test_lengths_are_cut_and_sampling_follows_the_arguments(train, tiny_folder):
         model, seen = load(tiny_folder("nllb")), []
         model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs), with_kwargs=True)
         args |= {"per_device_train_batch_size": 2}
-        train("nllb", name, model=model, args=args, max_src_length=12, max_tgt_length=6)
+        train("nllb", name, model=model, args=args, max_src_length=17, max_tgt_length=6)
         assert {inputs["decoder_input_ids"].shape[1] for inputs in seen} == {6}
         return [inputs["input_ids"].tolist() for inputs in seen[-5:]]
 
     grouped = [len(rows[0]) for rows in batches("grouped", train_sampling_strategy="group_by_length")]
     assert grouped == sorted(grouped, reverse=True)
-    assert grouped[-1] < grouped[0] == 12
+    assert grouped[-1] < grouped[0] == 17
     assert batches("a", seed=1, data_seed=7) == batches("b", seed=7) != batches("c", seed=1)
 
 

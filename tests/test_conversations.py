@@ -60,7 +60,9 @@ def test_a_layout_in_every_container(row, layout, tmp_path, capsys):
     (tmp_path / "array.json").write_text(json.dumps([row, row], indent=1), encoding="utf-8-sig")
     sources = [write(tmp_path, [row, row]), tmp_path / "array.json", [row, row]]
     if isinstance(row, dict):
-        sources += [Dataset.from_list([row, row]), pd.DataFrame([row, row])]
+        sources.append(pd.DataFrame([row, row]))
+    if isinstance(row, dict) and '"type"' not in json.dumps(row):  # Arrow cannot mix texts with lists of parts
+        sources.append(Dataset.from_list([row, row]))
     for source in sources:
         dataset = sl.read_conversations(source)
         assert (list(dataset["messages"]), list(dataset["line"])) == ([HI, HI], [1, 2])

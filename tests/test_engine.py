@@ -36,7 +36,7 @@ def taught(tiny_folder, tmp_path_factory):
     @cache
     def teach(family):
         task = translation(tiny_folder(family), family, pairs=TAUGHT, tgt_lang=NEW_CODES.get(family, "yo"))
-        return sl.train(task, tmp_path_factory.mktemp("run"), steps=70, lr=1e-2, precision="fp32").model_dir
+        return sl.train(task, tmp_path_factory.mktemp("run"), steps=120, lr=1e-2, precision="fp32").model_dir
 
     return teach
 
@@ -66,7 +66,9 @@ def test_dropping_ended_rows_changes_no_output(taught, family):
         texts = translator.translate(SOURCES, max_length=30, **options)
         assert texts == decode_texts(expected.tokenizer, expected.sequences)
         assert len(set(texts)) >= len(TAUGHT)
-    assert min(sizes) < max(sizes) == len(SOURCES)
+    sizes.clear()
+    translator.translate(SOURCES[: len(TAUGHT)], max_length=60)
+    assert min(sizes) < max(sizes) == len(TAUGHT)
 
 
 @pytest.mark.parametrize("option", [{"encoder_repetition_penalty": 2.0}, {"encoder_no_repeat_ngram_size": 1}])

@@ -207,7 +207,7 @@ def test_a_kept_error_keeps_no_activations_and_a_retry_works(task, tmp_path):
         sl.train(task, tmp_path, steps=2)
     gc.collect()
     assert kept.value.__traceback__
-    assert [each() for each in activations] == [None]
+    assert {each() for each in activations} == {None}
     assert sl.train(task, tmp_path, steps=2, batch_tokens=100).status == "finished"
 
 

@@ -13,7 +13,8 @@ from os import PathLike
 from typing import Any
 
 from .nemo_tokens import Vocabulary, vocabulary_of
-from ..corpora.lines import FilePath, read_lines
+from ..corpora.lines import read_lines
+from ..corpora.paths import FilePath
 from ..errors import InputError, require_whole_number, unknown_name
 from ..shards.token_files import TokenFile
 from ..shards.token_writing import Sequences, scratch_prefix, write_token_file

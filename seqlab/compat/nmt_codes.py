@@ -13,15 +13,17 @@ from ..vocab.codes import code_format, language_codes, new_codes
 from ..vocab.embeddings import STOCK_SIZE
 
 # %% ../../nbs/compat/nmt_codes.ipynb #7efcf473
-def recall_added_codes(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Make an `M2M100Tokenizer` accept every code that it has a token for."""
+def recall_added_codes(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Make an `M2M100Tokenizer` accept every code that it has a token for. True if it had forgotten any."""
     if not isinstance(tokenizer, M2M100Tokenizer):
-        return
+        return False
+    known = len(tokenizer.lang_code_to_id)
     for token, index in tokenizer.added_tokens_encoder.items():
         if token.startswith("__") and token.endswith("__") and token not in tokenizer.lang_token_to_id:
             code = token[2:-2]
             tokenizer.lang_code_to_token[code], tokenizer.lang_code_to_id[code] = token, index
             tokenizer.lang_token_to_id[token], tokenizer.id_to_lang_token[index] = index, token
+    return len(tokenizer.lang_code_to_id) > known
 
 # %% ../../nbs/compat/nmt_codes.ipynb #a6dc2af9
 def _missing_tokens(tokenizer: PreTrainedTokenizerBase, code: str) -> list[str]:

@@ -111,9 +111,8 @@ class HuggingFaceNmtEngine:
         recall_added_codes(tokenizer)
         if prefix is None and not recall_usage(loaded.config, "translation"):
             prefix = resolve_direction(loaded.config, tokenizer, src_lang, tgt_lang).prefix
-        languages = {"src_lang": src_lang, "tgt_lang": tgt_lang}
         self._translator: Translator | None = Translator(
-            loaded, tokenizer=tokenizer, prefix=prefix, **languages
+            loaded, tokenizer=tokenizer, prefix=prefix, src_lang=src_lang, tgt_lang=tgt_lang
         )
         self._tokenizer = self._translator._tokenizer
         self._options = {name: value for name, value in options.items() if name not in _PIPELINE_OPTIONS}

@@ -34,6 +34,7 @@ from ..training.run import Run
 from ..vocab.extension import extend_tokenizer
 from ..vocab.languages import resolve_direction
 from ..vocab.saving import save_tokenizer
+from ..vocab.sentencepiece_models import generic_m2m100
 
 # %% ../../nbs/compat/nmt_trainer.ipynb #f50fbfb7
 @dataclass(frozen=True)
@@ -100,7 +101,8 @@ class HuggingFaceNmtModelTrainer:
     def _task(self) -> RowBatchedTranslation:
         pairs = read_corpus(self._corpus, *self._languages)
         model, tokenizer = load_encoder_decoder(self._model, None)
-        recall_added_codes(tokenizer)
+        if recall_added_codes(tokenizer):
+            tokenizer = generic_m2m100(tokenizer)  # which does not forget them again
         direction = resolve_direction(model.config, tokenizer, *self._languages)
         texts = (row[side] for row in pairs["translation"] for side in self._extended_sides)
         prepared = (prepare_text(text, moses=direction.moses) for text in texts)

@@ -171,6 +171,9 @@ def _stray_scripts(corpus: Measured) -> Finding:
                 measures.letters[number] < 0.01 * letters or rows.sum() <= max(lettered > 4, 0.02 * lettered)
             )
         ]
+        # Latin names may be in nearly every row of another script, and do not make a row that language's.
+        commonest = max(main, key=measures.letters.__getitem__, default=None)
+        main = [number for number in main if number == commonest or measures.scripts[number] != "Latin"]
         lacking = (bits > 0) & ~np.any([having[number] for number in main], axis=0) if main else strays
         counts = {
             number: int((rows if number in rare else rows & lacking).sum()) for number, rows in having.items()

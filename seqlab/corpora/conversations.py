@@ -17,15 +17,17 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
-from pyarrow import parquet
 
 from .chat_layouts import best_paths, fill, is_tree_row, names_a_layout
 from .chat_messages import Conversation, as_json, filled_fields, is_message, parsed
 from .columns import HEAD_ROWS, Columns, excerpt, folded
 from .json_files import json_records
+from .parquet_files import parquet_records
+from .paths import STRUCTURED, WORKBOOKS, FilePath, format_of, is_pattern, matching_files
 from .sources import Source, is_list, records_in_memory, source_name
 from .storage import to_dataset
 from .tables import table_rows
+from .workbooks import workbook_rows
 from ..errors import InputError, require_whole_number, unknown_name
 from ..notices import counted, notify
 
@@ -51,25 +53,15 @@ class _AllColumns(Columns):
         raise InputError(f"{place} has the columns {excerpt(list(header))}, of no known layout. {_REMEDY}")
 
 
-def _parquet_records(path: Path) -> Iterator[Any]:
-    try:
-        with parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(1000):
-                yield from batch.to_pylist()
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error}") from None
-
-
-def _file_records(path: Path, encoding: str, is_header: Callable[[Sequence[str]], bool]) -> Records:
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return enumerate(_parquet_records(path), 1)
-    if suffix in (".csv", ".tsv"):
-        columns = _AllColumns(is_header)
-        rows = table_rows(path, columns, encoding)
+def _file_records(path: FilePath, encoding: str, is_header: Callable[[Sequence[str]], bool]) -> Records:
+    kind, columns = format_of(path), _AllColumns(is_header)
+    if kind == ".parquet":
+        return parquet_records(path)
+    if kind in (".csv", ".tsv", *WORKBOOKS):
+        rows = workbook_rows(path, columns) if kind in WORKBOOKS else table_rows(path, columns, encoding)
         return ((row.line, dict(zip(columns.names, row.values, strict=True))) for row in rows)
-    if suffix in (".xlsx", ".xls", ".gz", ".zip", ".arrow"):
-        raise InputError(f"{path} is a {suffix} file. Save or unpack it as JSON Lines, CSV or Parquet.")
+    if kind in (".xls", ".zip", ".arrow"):
+        raise InputError(f"{path} is a {kind} file. Save or unpack it as JSON Lines, CSV or Parquet.")
     return json_records(path, encoding, numbers=True, is_part=is_message)
 
 # %% ../../nbs/corpora/conversations.ipynb #f6e5715d
@@ -100,8 +92,8 @@ def _records(
 ) -> tuple[Records, str]:
     name = source_name(source)
     if isinstance(source, str | PathLike) and (folder := Path(source).expanduser()).is_dir():
-        suffixes = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
-        files = {file.stem: file for file in sorted(folder.iterdir()) if file.suffix.lower() in suffixes}
+        tables = (file for file in sorted(folder.iterdir()) if format_of(file) in STRUCTURED)
+        files = {Path(file.name.removesuffix(".gz")).stem: file for file in tables}
         if not files:
             raise InputError(f"{name} is a folder with no JSON, CSV or Parquet file in it.")
         return _records(_chosen_split(files, split, name), None, encoding, is_header)
@@ -110,7 +102,7 @@ def _records(
     if not isinstance(source, str | PathLike):
         records = iter(records_in_memory(source))
     else:
-        records = _file_records(Path(source).expanduser(), encoding, is_header)
+        records = _file_records(source, encoding, is_header)
         head = list(islice(records, 2))
         if len(head) == 1 and (splits := _splits_in(head[0][1])):
             return enumerate(_chosen_split(splits, split, name), 1), name
@@ -213,7 +205,8 @@ def read_conversations(
 ) -> Dataset:
     """A dataset with the columns `messages`, `tools`, `images` and `line`. `info.description` is its layout.
 
-    source: a JSON, JSON Lines, CSV, TSV or Parquet file, a folder of them, a `Dataset`, DataFrame or list.
+    source: a JSON, JSON Lines, CSV, TSV, XLSX or Parquet file, a pattern of them (which adds the column
+        `file`), a folder of splits, a `Dataset`, DataFrame or list.
     mapping: the columns of "user", "assistant" and "system", or a function from a row to its messages.
     rename: new names for columns, by their old ones. It comes before the mapping.
     split: which to read of a `DatasetDict`, a folder or a JSON object of lists; by default "train".
@@ -228,17 +221,23 @@ def read_conversations(
     def is_header(cells: Sequence[str]) -> bool:
         return mapping is not None or bool(new_names) or names_a_layout(cells)
 
-    records, name = _records(source, split, encoding, is_header)
-    head = list(islice(records, HEAD_ROWS))
-    if head:
-        _require_columns(dict(rename or {}), (record for _, record in head), name)
-        _require_columns(mapped, (_renamed(record, new_names) for _, record in head), name)
-    records = ((line, _renamed(record, new_names)) for line, record in chain(head, records))
-    first = _renamed(head[0][1], new_names) if head and mapping is None else None
-    if is_tree := isinstance(first, Mapping) and is_tree_row(filled_fields(first)):
-        records = best_paths(records, name)
-    layouts: Counter[str] = Counter()
-    dataset = to_dataset(_conversations(records, name, mapping, layouts), _SCHEMA, name)
+    def rows(one: Any) -> Iterator[dict[str, Any]]:
+        nonlocal is_tree
+        records, name = _records(one, split, encoding, is_header)
+        if head := list(islice(records, HEAD_ROWS)):
+            _require_columns(dict(rename or {}), (record for _, record in head), name)
+            _require_columns(mapped, (_renamed(record, new_names) for _, record in head), name)
+        records = ((line, _renamed(record, new_names)) for line, record in chain(head, records))
+        first = _renamed(head[0][1], new_names) if head and mapping is None else None
+        is_tree = isinstance(first, Mapping) and is_tree_row(filled_fields(first))
+        return _conversations(best_paths(records, name) if is_tree else records, name, mapping, layouts)
+
+    name, layouts, is_tree = source_name(source), Counter[str](), False
+    if is_pattern(source):
+        every = (row | {"file": path} for path in matching_files(name).values() for row in rows(path))
+        dataset = to_dataset(every, _SCHEMA.append(pa.field("file", pa.string())), name)
+    else:
+        dataset = to_dataset(rows(source), _SCHEMA, name)
     found = "OASST trees" if is_tree else "your mapping" if mapping else " and ".join(layouts) or "no layout"
     told = f"{name}: read {counted(len(dataset), 'conversation')} as {found}"
     if sample is not None and sample < len(dataset):
@@ -251,7 +250,7 @@ def read_conversations(
 # %% ../../nbs/corpora/conversations.ipynb #05b72162
 def as_conversations(source: Source) -> Dataset:
     """`source` if `read_conversations` made it, and otherwise what that reads from it."""
-    is_read = isinstance(source, Dataset) and source.data.schema.equals(_SCHEMA) and len(source)
+    is_read = isinstance(source, Dataset) and list(source.data.schema)[:4] == list(_SCHEMA) and len(source)
     return source if is_read else read_conversations(source)
 
 

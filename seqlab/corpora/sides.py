@@ -35,7 +35,7 @@ def _spoken(message: Mapping[str, Any]) -> str:
 
 def _prompt_and_rest(row: Mapping[str, Any]) -> tuple[str, str]:
     messages = [json.loads(message) for message in row["messages"] or []]
-    prompt = next((message for message in messages if message["role"] == "user"), {})
+    prompt: dict[str, Any] = next((message for message in messages if message["role"] == "user"), {})
     is_answered = any(message["role"] == "assistant" and _spoken(message) for message in messages)
     rest = [_spoken(message) for message in messages if message is not prompt] + (row["tools"] or [])
     return " ".join([_spoken(prompt), *(row["images"] or [])]), "\n".join(rest) if is_answered else ""
@@ -136,7 +136,8 @@ def _as_read(dataset: Dataset, languages: Sequence[str] | None) -> Sides | None:
 
 
 def _by_shape(source: Any, columns: Any, pairing: Pairing) -> Dataset:
-    name, first = source_name(source), None
+    name = source_name(source)
+    first: Any = None
     if isinstance(source, str | PathLike):
         if format_of(source) not in STRUCTURED and columns is None:
             return read_documents(source, encoding=pairing.encoding)

@@ -224,6 +224,6 @@ def paired_rows(changes: list[Change], count: int) -> tuple[Array, Array]:
         row, offset = row + max(0, -step), offset + step
         if change:
             doubted[change.earliest : change.latest + max(0, -step)] = True
-    pairs = np.concatenate(parts)
+    pairs = np.concatenate(parts, dtype=np.int64)
     pairs[pairs >= count] = -1
     return pairs, doubted[pairs[:, 0]] | (pairs < 0).any(axis=1)

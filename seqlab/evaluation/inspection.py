@@ -111,7 +111,7 @@ class Inspector:
         for name in _BEAM_OPTIONS:
             setattr(settings, name, None)
         sources, outputs = zip(*pairs, strict=True)
-        options = {"outputs": outputs, "beams": self.uses_beams, "attention": self._attention}
+        options: dict[str, Any] = {"outputs": outputs, "beams": self.uses_beams, "attention": self._attention}
 
         def search(model: PreTrainedModel, input_ids: torch.Tensor, **prepared: Any) -> list[_Reading]:
             return _read_back(model, input_ids, **options, **prepared)

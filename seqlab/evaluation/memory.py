@@ -54,7 +54,8 @@ def fits(work: Callable[[], object]) -> bool:
     return False
 
 # %% ../../nbs/evaluation/memory.ipynb #7034f405
-Row, Result = TypeVar("Row"), TypeVar("Result")
+Row = TypeVar("Row")
+Result = TypeVar("Result")
 
 
 class Pieces:

@@ -127,7 +127,7 @@ class AnswerFinder:
     def _turn_ends(self, last: str, middle: str, eos: str | None) -> list[str]:
         shared = _shared_start(last, middle)
         if controls := self._control.findall(shared):
-            return [eos if eos in controls else controls[0]]
+            return [eos if eos and eos in controls else controls[0]]
         if shared.strip():
             return [shared.strip()]
         if not (closing := self._control.findall(last)):
@@ -178,7 +178,8 @@ class AnswerFinder:
                 if not self._prompts:
                     plain, closing = self._plain_header, self._after([_ASK], 0)
                     opening = plain[len(_shared_start(plain, closing)) :]
-                    header = _shared_start(header, gap) + opening
+                    # Mistral's prompt stops short of the space before an answer, so the model must write it.
+                    header = _shared_start(header, gap) + (opening if opening.strip() else "")
             if len(self._headers) >= _MOST_REMEMBERED:
                 self._headers.clear()
             self._headers[key] = header
@@ -223,7 +224,7 @@ class AnswerFinder:
         ):
             remarks.add("a prompt spells a special token, which is read as that token")
         pieces = sorted((span for each in found for span in each), key=lambda span: span.start)
-        starts, spans = [span.start for span in pieces], []
+        starts, spans = [span.start for span in pieces], list[Span]()
         for number, own in enumerate(found):
             if messages[number]["role"] != "assistant" or not own:
                 continue

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from ..corpora.lines import FilePath
+from ..corpora.paths import FilePath
 from ..errors import InputError, closest
 from ..notices import counted
 from ..objectives.passages import Ints

@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ..corpora.documents import Document, stream_documents
-from ..corpora.lines import FilePath
+from ..corpora.paths import FilePath
 from ..corpora.sources import Source, source_name
 from ..errors import InputError
 from ..notices import counted, notify

@@ -255,7 +255,7 @@ class Chat(Task):
 
     def predict(self, rows: Sequence[int]) -> list[Output]:
         chosen = [self._scored[row] for row in rows]
-        options = {"max_new_tokens": _SAMPLE_TOKENS} | self._generation
+        options: dict[str, Any] = {"max_new_tokens": _SAMPLE_TOKENS} | self._generation
         written = write_replies(self.model, self._chat, [ids for ids, _ in chosen], **options)
         return [
             output._replace(prediction=text, hit_limit=cut)

@@ -67,12 +67,12 @@ def _is_by_direction(value: Any) -> TypeGuard[Mapping[Languages, Any]]:
     )
 
 
-def _corpora(pairs: Any, src_lang: str | None, tgt_lang: str | None) -> Mapping[Languages, Source]:
+def _corpora(pairs: Any, src_lang: Any, tgt_lang: Any, columns: Any) -> Mapping[Languages, Source]:
     if _is_by_direction(pairs):
         if src_lang or tgt_lang:
             raise InputError("The keys of this dict name the languages. Leave out src_lang= and tgt_lang=.")
         return pairs
-    if not (src_lang and tgt_lang):
+    if not (src_lang and tgt_lang) and columns is None:
         raise InputError(
             'Give src_lang= and tgt_lang=, or corpora by direction, as in {("en", "yo"): pairs}.'
         )
@@ -138,7 +138,7 @@ class Translation(TextToText):
         scored_rows: int | None = 500,
         generation: Mapping[str, Any] | None = None,
     ) -> None:
-        corpora = _corpora(pairs, src_lang, tgt_lang)
+        corpora = _corpora(pairs, src_lang, tgt_lang, columns)
         vocabulary = Vocabulary(extend, subwords, trim, list(chain(*corpora)), related)
         require_number("temperature", temperature)
         if not temperature:
@@ -175,7 +175,9 @@ class Translation(TextToText):
     def _part(languages: Languages, train: Source, valid: Source | None, columns: Any) -> Part:
         keys = _keys(columns, languages)
         dev = None if valid is None else _as_corpus(valid, columns, keys)
-        return Part("-".join(languages), _as_corpus(train, columns, keys), dev, partial(_read, keys), "")
+        return Part(
+            "-".join(map(str, languages)), _as_corpus(train, columns, keys), dev, partial(_read, keys), ""
+        )
 
     def _usage(self) -> dict[str, Any]:
         first, *others = every = [asdict(direction) for direction in self._directions]

@@ -94,7 +94,10 @@ def serve(orders: dict[str, Any]) -> None:
     logger.handlers = [relay]
     try:
         with signals_set(line):
-            place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+            place: dict[str, Any] = {
+                "rank": int(os.environ["RANK"]),
+                "world_size": int(os.environ["WORLD_SIZE"]),
+            }
             backend = "nccl" if torch.cuda.is_available() else "gloo"
             dist.init_process_group(backend, init_method=orders["meeting"], **place)
             run = unpack(orders["file"], orders["spans"])(watchers=[relay], stop=line)

@@ -78,7 +78,8 @@ def _loop(updater: Updater, recorder: Recorder, audience: Audience, progress: Pr
 
         started, rate = perf_counter(), float(settings.schedule(step))
         epoch, position, batch = next(plan)
-        row = {"step": step + 1, "epoch": epoch, **updater.update(batch, step=step, rate=rate), "lr": rate}
+        figures = updater.update(batch, step=step, rate=rate)
+        row: dict[str, Any] = {"step": step + 1, "epoch": epoch, **figures, "lr": rate}
         row |= {"rows": len(batch), "tokens": batch.tokens, "seconds": perf_counter() - started}
         if skipped := _is_bad(row, settings.precision):
             row["skipped_lines"] = sorted(batch.lines.tolist())

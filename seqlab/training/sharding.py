@@ -17,9 +17,11 @@ from torch import nn
 # %% ../../nbs/training/sharding.ipynb #82c9953c
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        is_stack = isinstance(child, nn.ModuleList)
-        # Blocks are found by their class, which a bare layer would share with the tables.
-        yield from (each for each in child if any(each.children())) if is_stack else _blocks(child)
+        if isinstance(child, nn.ModuleList):
+            # Blocks are found by their class, which a bare layer would share with the tables.
+            yield from (each for each in child if any(each.children()))
+        else:
+            yield from _blocks(child)
 
 
 def shard(module: nn.Module, accelerator: Accelerator) -> nn.Module:

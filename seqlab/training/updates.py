@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,7 +74,7 @@ class Updater:
         )
         self._objective = Objective(task, smoothing=settings.label_smoothing, low_memory=exact)
         with in_lockstep():
-            self._wrapped = (
+            self._wrapped: Any = (
                 shard(self._objective, accelerator) if settings.fsdp else accelerator.prepare(self._objective)
             )
         groups = rate_groups(

@@ -58,7 +58,7 @@ def merged_token(model: dict[str, Any], left: str, right: str) -> str:
 
 def with_their_parts(model: dict[str, Any], tokens: set[str]) -> set[str]:
     """`tokens`, and all from which the subword `model` of a `tokenizer.json` builds them."""
-    parts = defaultdict(list)
+    parts: dict[str, list[str]] = defaultdict(list)
     for left, right in model.get("merges", ()):
         parts[merged_token(model, left, right)] += left, right
     kept, newest = set(tokens), tokens

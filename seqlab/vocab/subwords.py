@@ -91,9 +91,9 @@ def _learn(backend: Tokenizer, spec: dict[str, Any], weights: Mapping[str, int],
     cuts: Counter[tuple[str, ...]] = Counter()
     for word, weight in words.items():
         cuts[_cut(backend, word)] += weight
-    found = Subwords({}, [])
+    found, ids = Subwords({}, []), backend.get_vocab()
     for pair, piece in learn_merges(cuts, _joiner(backend, spec)):
-        left, right = (found.parts.get(side) or [backend.token_to_id(side)] for side in pair)
+        left, right = (found.parts.get(side) or [ids[side]] for side in pair)
         found.parts.setdefault(piece, left + right)
         found.merges.append(pair)
         if len(found.parts) == number * (1 if is_bpe else _OFFERED):

@@ -24,9 +24,9 @@ from ..markup import Html, as_html, as_text, headline, table, visible
 from ..training.checkpoints import checkpoints_in
 from ..training.contract import Output, Task
 from ..training.devices import automatic_precision, hardware
-from ..training.loop import Progress
 from ..training.progress import live_figures
 from ..training.run import RECORD, Run, load_run
+from ..training.watching import Progress
 from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row
 from .training_form import SettingsForm
 from .training_worker import Worker, diverted_notices, explained

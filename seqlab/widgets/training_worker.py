@@ -17,10 +17,10 @@ from typing import Any
 from ..errors import InputError
 from ..notices import logger
 from ..training.contract import Output, Task
-from ..training.loop import Progress, run_training
+from ..training.loop import run_training
 from ..training.run import Run
 from ..training.settings import Request
-from ..training.watching import Stop, Watcher
+from ..training.watching import Progress, Stop, Watcher
 
 # %% ../../nbs/widgets/training_worker.ipynb #1cba2d43
 @contextmanager
