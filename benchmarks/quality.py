@@ -141,7 +141,7 @@ def train_usual(trial: Trial, folder: str) -> None:
     arguments = hf.Seq2SeqTrainingArguments(
         folder,
         max_steps=100_000,
-        per_device_train_batch_size=8,
+        per_device_train_batch_size=4,  # about as many tokens as in an update of seqlab
         train_sampling_strategy="group_by_length",
         remove_unused_columns=False,  # or the lengths of whole rows are lost before they are grouped by
         bf16=hardware().native_bf16,

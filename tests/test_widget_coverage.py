@@ -5,6 +5,7 @@ from widget_driver import HOSTILE, Driver, Markup
 import seqlab as sl
 from seqlab.widgets.chips import Chip, chip_line
 from seqlab.widgets.coverage_views import length_plot, sentence_view
+from seqlab.widgets.subword_curve import subword_lengths, subword_plot
 
 PAIRS = [
     ("The dog sleeps.", "Ajá ń sùn."),
@@ -187,3 +188,19 @@ def test_chips_run_in_the_direction_of_their_script():
 def test_lone_marks_get_a_base_and_invisible_characters_a_name():
     _, html = directions("\u0300", "▁\u0301", "##\u17d2", "\u202e", "##")
     assert Markup(html).text == "◌\u0300▁◌\u0301##◌\u17d2⟨U+202E⟩##"
+
+
+def test_length_is_plotted_against_subwords_and_extend_learns_them(tiny_folder):
+    lines = [f"ɓaɓa ŋgɔlɔ mɛkɛ {'kʷaŋa ' * (number % 3)}ɗuɗu" for number in range(30)]
+    page = Driver(sl.CoverageExplorer(tiny_folder("t5"), {"new": lines, "few": lines[:3]}))
+    page.set("Side", "new")
+    lengths = subword_lengths(page.widget.tokenizer, lines)
+    assert lengths[0] > 4 and lengths.iloc[-1] == 1
+    page.click("Plot lengths")
+    assert page.pictures[-1] == subword_plot(lengths).png()
+    page.set("Side", "few")
+    assert len(page.pictures) == 1
+    page.click("Plot lengths", error="at least ten")
+    page.set("Subwords", 50)
+    page.click("Extend")
+    assert page.widget.tokenizer.tokenize("ŋgɔlɔ") == ["▁ŋgɔlɔ"]

@@ -13,7 +13,7 @@ from typing import Any
 
 import seqlab as sl
 from .masking import READING, add_reading, as_source
-from .options import Commands, add_command, add_encoding, given
+from .options import VOCABULARY, Commands, add_command, add_encoding, add_vocabulary, given
 from .training import add_job
 from ..errors import InputError
 
@@ -48,7 +48,7 @@ _OPTIONS = (
     "objective",
     "split",
     "tokenizer",
-    "extend",
+    *VOCABULARY,
     "max_length",
     "max_target_length",
     "across_documents",
@@ -104,7 +104,7 @@ def add_denoising(jobs: Commands) -> None:
     add("--split", help="shares of --train for training, validation and test, as in 949,45,5")
     add("--from-config", action="store_true", help="take only the model's config, with new weights")
     add("--tokenizer", help="a hub name or a folder (default: the model's)")
-    add("--no-extend", dest="extend", action="store_false", help="add no characters to the tokenizer")
+    add_vocabulary(parser)
     add_reading(parser)
     add("--objective", help="t5 (default), t5_prefix_lm or ul2")
     add("--denoisers", help="for ul2: paper (default), nemo, or a .json file with a list of denoisers")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import seqlab as sl
-from .options import Commands, add_command, add_encoding, given
+from .options import VOCABULARY, Commands, add_command, add_encoding, add_vocabulary, given
 from .training import add_job
 from ..errors import InputError
 
@@ -110,7 +110,7 @@ def _masked_lm(arguments: Namespace) -> Any:
 
     model = load_config(arguments.model) if "from_config" in arguments else arguments.model
     valid = corpus(arguments.valid) if "valid" in arguments else None
-    options = given(arguments, *_ROWS, "tokenizer", "extend")
+    options = given(arguments, *_ROWS, "tokenizer", *VOCABULARY)
     return sl.MaskedLM(model, corpus(arguments.train), valid=valid, **options)
 
 
@@ -124,7 +124,5 @@ def add_masked_lm(jobs: Commands) -> None:
         "--from-config", action="store_true", help="take only the model's config, with new weights"
     )
     parser.add_argument("--tokenizer", help="a hub name or a folder (default: the model's)")
-    parser.add_argument(
-        "--no-extend", dest="extend", action="store_false", help="leave the tokenizer as it is"
-    )
+    add_vocabulary(parser)
     _add_rows(parser, 512)

@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import seqlab as sl
-from .options import Commands, given
+from .options import VOCABULARY, Commands, add_vocabulary, given
 from .texts import add_rewriting, rewrite_lines
 from .training import add_job
 
@@ -24,7 +24,7 @@ def _summarization(arguments: Namespace) -> Any:
 
     summaries = read(arguments.train)
     valid = read(arguments.valid) if "valid" in arguments else None
-    options = given(arguments, "extend", "prefix", "max_length", "max_target_length", "scored_rows")
+    options = given(arguments, *VOCABULARY, "prefix", "max_length", "max_target_length", "scored_rows")
     options["generation"] = given(arguments, "num_beams", "max_new_tokens")
     return sl.Summarization(arguments.model, summaries, valid=valid, **options)
 
@@ -34,9 +34,7 @@ def add_summarization(jobs: Commands) -> None:
     parser.add_argument("--train", required=True, metavar="FILE", help="a CSV, TSV or JSON Lines file")
     parser.add_argument("--valid", metavar="FILE", help="the same, to validate on")
     parser.add_argument("--columns", nargs=2, metavar="NAME", help="default: document summary")
-    parser.add_argument(
-        "--no-extend", dest="extend", action="store_false", help="leave the tokenizer as it is"
-    )
+    add_vocabulary(parser)
     parser.add_argument("--prefix", help="text put before each document")
     parser.add_argument("--max-length", type=int, help="most tokens in a document (default: by the model)")
     parser.add_argument("--max-target-length", type=int, help="most tokens in a reference (default: 512)")

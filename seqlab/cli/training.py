@@ -12,7 +12,7 @@ from functools import wraps
 from typing import Any
 
 import seqlab as sl
-from .options import Commands, add_command, add_encoding, given
+from .options import VOCABULARY, Commands, add_command, add_encoding, add_vocabulary, given
 from ..errors import InputError
 
 # %% ../../nbs/cli/training.ipynb #8f474b13
@@ -87,9 +87,10 @@ def _translation(arguments: Namespace) -> Any:
 
     pairs = read(arguments.train)
     valid = read(arguments.valid) if "valid" in arguments else None
-    options = given(arguments, "src_lang", "tgt_lang", "extend", "prefix", "moses", "scored_rows")
+    options = given(arguments, "src_lang", "tgt_lang", *VOCABULARY, "prefix", "moses", "scored_rows")
     options |= given(arguments, "max_length", "max_target_length")
-    return sl.Translation(arguments.model, pairs, valid=valid, **options)
+    related = dict(getattr(arguments, "related", ()))
+    return sl.Translation(arguments.model, pairs, valid=valid, related=related, **options)
 
 
 def add_translation(jobs: Commands) -> None:
@@ -101,8 +102,13 @@ def add_translation(jobs: Commands) -> None:
     parser.add_argument("--src-lang", required=True, help="the model's code for the source language")
     parser.add_argument("--tgt-lang", required=True, help="and for the target language; it may be new")
     parser.add_argument("--columns", nargs=2, metavar="NAME", help="the table's own names for the two sides")
+    add_vocabulary(parser)
     parser.add_argument(
-        "--no-extend", dest="extend", action="store_false", help="leave the tokenizer as it is"
+        "--related",
+        nargs=2,
+        action="append",
+        metavar=("NEW", "KNOWN"),
+        help="start a new code from a known one",
     )
     parser.add_argument("--prefix", help="text put before each source")
     parser.add_argument("--moses", action=BooleanOptionalAction, help="Moses punctuation (default: for NLLB)")

@@ -7,6 +7,7 @@ __all__ = ['Updater', 'updater_for', 'endless_updates']
 
 # %% ../../nbs/training/updates.ipynb #b82d790a
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -73,7 +74,8 @@ class Updater:
             in_lockstep if settings.fsdp else nullcontext
         )
         self._objective = Objective(task, smoothing=settings.label_smoothing, low_memory=exact)
-        with in_lockstep():
+        with in_lockstep(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Accelerate knows no other option yet
             self._wrapped: Any = (
                 shard(self._objective, accelerator) if settings.fsdp else accelerator.prepare(self._objective)
             )

@@ -86,11 +86,13 @@ def measure(tokenizer: PreTrainedTokenizerBase, sides: Sides, progress: Progress
     return Candidate(tokenizer, readers, reports)
 
 
-def extended(candidate: Candidate, sides: Sides, progress: Progress) -> Candidate:
+def extended(candidate: Candidate, sides: Sides, progress: Progress, subwords: int = 0) -> Candidate:
     """The candidate's tokenizer, extended for every side and measured again."""
     lines = (line for name in sides for line in _lines(sides, name, lambda share: progress(share / 2)))
     return measure(
-        extend_tokenizer(candidate.tokenizer, lines), sides, lambda share: progress((1 + share) / 2)
+        extend_tokenizer(candidate.tokenizer, lines, subwords=subwords),
+        sides,
+        lambda share: progress((1 + share) / 2),
     )
 
 # %% ../../nbs/widgets/candidates.ipynb #c8979895

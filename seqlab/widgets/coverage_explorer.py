@@ -34,6 +34,7 @@ from seqlab.widgets.coverage_views import (
     sentence_view,
 )
 from .paging import Pager
+from .subword_curve import subword_lengths, subword_plot
 
 # %% ../../nbs/widgets/coverage_explorer.ipynb #fdc753b8
 _ORDERS: dict[str, Callable[[DamagedCharacter], Any]] = {
@@ -85,7 +86,9 @@ class CoverageExplorer(View):
         self._source = control(ipw.Text, "Another tokenizer", width="330px", placeholder="hub name or folder")
         self._folder = control(ipw.Text, "Save in", width="240px", placeholder="a new folder")
         extend = button("Extend", primary=True, tooltip="Add what the tokenizer lacks for every side")
-        self._slow = extend, load, save = extend, button("Load"), button("Save")
+        self._subwords = control(ipw.BoundedIntText, "Subwords", width="170px", max=100_000, step=250)
+        curve = button("Plot lengths", tooltip="How long this side is with each number of subwords")
+        self._slow = extend, curve, load, save = extend, curve, button("Load"), button("Save")
         self._bar = control(ipw.FloatProgress, "Reading the corpus", width="420px", max=1)
         self._script = control(ipw.Dropdown, "Script", width="180px")
         self._order = control(ipw.Dropdown, "Sort by", width="180px", options=list(_ORDERS))
@@ -93,17 +96,19 @@ class CoverageExplorer(View):
         self._pager = Pager("From", "characters")
         self._typed = control(ipw.Text, "Try a text", width="98%", placeholder="type or paste a sentence")
         self._rates, self._summary, self._table, self._sentences, self._trial = (HtmlArea() for _ in range(5))
-        self._plot = PlotArea()
+        self._plot, self._curve = PlotArea(), PlotArea()
         self._details = ipw.VBox(
             [row(self._script, self._order, self._picked), self._table, self._pager.box, self._sentences]
         )
         self.children = [
-            row(self._chosen, self._other, self._side, extend),
+            row(self._chosen, self._other, self._side),
+            row(self._subwords, extend, curve),
             row(self._source, load, self._folder, save),
             self._bar,
             self._message,
             self._rates,
             self._plot,
+            self._curve,
             self._typed,
             self._trial,
             HtmlArea(heading("Lost or altered characters")),
@@ -120,9 +125,13 @@ class CoverageExplorer(View):
         self._on(self._show_character, self._picked)
         self._on(self._show_typed, self._typed)
         self._on(self._extend, extend)
+        self._on(self._plot_lengths, curve)
+        self._on(lambda: self._curve.show(None), self._chosen, self._side)
         self._on(self._load, load)
         self._on(self._save, save)
-        self._on(lambda: None, self._source, self._folder)  # an error goes once its box is edited
+        self._on(
+            lambda: None, self._source, self._folder, self._subwords
+        )  # an error goes once its box is edited
 
     def _add(self, candidate: Candidate, name: str = "") -> str:
         tokenizer = candidate.tokenizer
@@ -219,11 +228,12 @@ class CoverageExplorer(View):
     def _extend(self) -> None:
         name = self._chosen.value
         before = self._candidates[name]
-        if all(report.round_trip_rate == 1 for report in before.reports.values()):
+        subwords = self._subwords.value
+        if not subwords and all(report.round_trip_rate == 1 for report in before.reports.values()):
             self._message.show(callout(f"{name} loses nothing of this corpus, so there is nothing to add."))
             return
         with self._working() as progress:
-            after = extended(before, self._sides, progress)
+            after = extended(before, self._sides, progress, subwords)
         self._choose(self._add(after, f"{name}, extended"), name)
         added = counted(len(after.tokenizer) - len(before.tokenizer), "token")
         self._message.show(
@@ -231,6 +241,11 @@ class CoverageExplorer(View):
                 f"Added {added}. The result is this explorer's .tokenizer, and Save writes it to a folder."
             )
         )
+
+    def _plot_lengths(self) -> None:
+        with self._working() as progress:
+            lengths = subword_lengths(self.tokenizer, self._sides[self._side.value], progress)
+        self._curve.show(subword_plot(lengths))
 
     def _load(self) -> None:
         if not (source := self._source.value.strip()):
@@ -246,7 +261,7 @@ class CoverageExplorer(View):
 
     def _static(self) -> str:
         side = f"<div>Side: {as_html(self._side.value)}</div>" * (len(self._sides) > 1)
-        plot = self._plot.html("A histogram of tokens a word")
+        plot = self._plot.html("A histogram of tokens a word") + self._curve.html("Length by subwords")
         return (
             side + self._rates.value + plot + self._summary.value + self._table.value + self._sentences.value
         )
