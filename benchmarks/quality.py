@@ -75,7 +75,7 @@ def measure(task: sl.Translation, language: str, rows: Dataset, translate: bool)
 
 
 class Trial:
-    """One recipe's run. It keeps the clock, gives the rate, and prints a line of JSON for each measurement."""
+    """One recipe's run. It keeps the clock, gives the rate, and prints each measurement as JSON."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.due = options, list(MEASURED_AT if options.final else [1])
@@ -200,9 +200,7 @@ def report(options: argparse.Namespace) -> None:
         usual, ours = (rows[rows["side"] == side] for side in ("usual", "seqlab"))
         goal = usual["valid bits"].iloc[-1]
         reached = ours.loc[ours["valid bits"] <= goal, "minutes"].min()
-        print(
-            f"{LANGUAGES[language]}: seqlab is below the usual recipe's last {goal:.3f} bits by minute {reached:.1f}"
-        )
+        print(f"{LANGUAGES[language]}: seqlab beats the usual {goal:.3f} bits by minute {reached:.1f}")
         for name, each in (("seqlab", ours), ("usual", usual)):
             shown = f"{name}: test chrF++ {each['test chrf'].iloc[-1]:.1f} at the end"
             axes.plot(each["minutes"], each["valid bits"], marker="o", markersize=3, label=shown)

@@ -22,12 +22,12 @@ from tiny_models import save_tiny_model
 
 import seqlab as sl
 
-# A checkpoint after every other update, and a model after most validations, so that many kills fall in a save.
+# A checkpoint after every other update, and a model after most validations, so many kills fall in a save.
 CALL = {"steps": 12, "batch_tokens": 160, "micro_batch_tokens": 100, "save_every": 2, "eval_every": 3}
 
 
 def _train(job, lora, folders, folder):
-    """The user's script. Its clock file gets a line as it calls `train`, after each update, and at the end."""
+    """The user's script. Its clock file gets a line as it calls `train`, at each update and at the end."""
     logging.getLogger("seqlab").setLevel("ERROR")
     task = build(job, folders, dropout=0.1)
     with folder.with_suffix(".clock").open("w", buffering=1) as clock:

@@ -205,3 +205,29 @@ def test_the_command_line_trains_and_replies(tmp_path, capsys):
     assert main(["reply", f"{tmp_path}/run", f"{tmp_path}/prompts.txt", "--json"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [json.loads(line)["completion"] for line in lines] == ["one two", "", "one"]
+
+
+def test_a_routers_loss_is_trained_too(tmp_path):
+    tokenizer, options = tiny_tokenizer(), {"num_local_experts": 2, "output_router_logits": True}
+    task = tiny_chat_task(tokenizer=tokenizer, model=tiny_model(tokenizer, "mixtral", **options))
+    with torch.no_grad():
+        own = float(task.model(**next(task.batches(batch_tokens=60))).loss)
+    run = sl.train(task, tmp_path, steps=1, batch_tokens=60, precision="fp32")
+    assert run.history["loss"][0] == pytest.approx(own, 1e-4)
+
+
+def test_lora_trains_a_templates_tokens_that_a_base_model_has_already(tmp_path):
+    task = tiny_chat_task(template="chatml")
+    end, table = (
+        task.tokenizer.convert_tokens_to_ids("<|im_end|>"),
+        task.model.lm_head.weight.detach().clone(),
+    )
+    sl.train(task, tmp_path, steps=2, lora=2)
+    assert not task.report.tokens_added and not torch.equal(task.model.lm_head.weight[end], table[end])
+
+
+def test_a_pad_token_without_a_row_is_refused():
+    model = tiny_model(tokenizer := tiny_tokenizer())
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    with pytest.raises(sl.InputError, match="resize_token_embeddings"):
+        tiny_chat_task(tokenizer=tokenizer, model=model)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_chat import CHATML, chat, examples, taught, tiny_chat_task, tiny_model, tiny_tokenizer
-from transformers import AutoTokenizer
+from transformers import AddedToken, AutoTokenizer
 
 import seqlab as sl
 from seqlab.vocab.chat_templates import TEMPLATE_NAMES
@@ -178,3 +178,12 @@ def test_uncertain_labels_are_refused_with_the_row(template, messages, reason):
         sl.InputError, match=rf"Row 1 .*{reason}.*\n{messages[0]['role']}: {messages[0]['content']}"
     ):
         tiny_chat_task([messages], tokenizer=tiny_tokenizer(template))
+
+
+def test_a_header_that_swallows_spaces_bears_no_loss():
+    tokenizer = tiny_tokenizer(None)
+    tokenizer.add_tokens(
+        [AddedToken(f"<|{role}|>", rstrip=True, special=True) for role in ("user", "assistant", "end")]
+    )
+    tokenizer.chat_template = (TEMPLATES / "phi3.jinja").read_text(encoding="utf-8")
+    assert taught(tiny_chat_task([chat("Count", " one two")], tokenizer=tokenizer)) == ["one two<|end|>"]

@@ -503,3 +503,10 @@ def test_fault_12_ranges_are_no_words_tabs_no_keys_and_unequal_files_refused(
     files[1].write_text("Danke\n")
     with pytest.raises(ValueError, match=r"has 2 and .* has 1"):
         sl.read_parallel(*files, src_lang="en", tgt_lang="de")
+
+
+def test_trackers_are_told_and_a_changed_rate_is_refused(train):
+    folder = train("t5", args={"max_steps": 2, "report_to": "tensorboard"})
+    assert list(folder.rglob("events.out.tfevents.*"))
+    with pytest.raises(ValueError, match="learning_rate: was"):
+        train("t5", args={"max_steps": 4, "learning_rate": 0.5})

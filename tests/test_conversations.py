@@ -61,7 +61,9 @@ def test_a_layout_in_every_container(row, layout, tmp_path, capsys):
     sources = [write(tmp_path, [row, row]), tmp_path / "array.json", [row, row]]
     if isinstance(row, dict):
         sources.append(pd.DataFrame([row, row]))
-    if isinstance(row, dict) and '"type"' not in json.dumps(row):  # Arrow cannot mix texts with lists of parts
+    if isinstance(row, dict) and '"type"' not in json.dumps(
+        row
+    ):  # Arrow cannot mix texts with lists of parts
         sources.append(Dataset.from_list([row, row]))
     for source in sources:
         dataset = sl.read_conversations(source)
@@ -173,3 +175,32 @@ def test_a_sample_follows_its_seed_and_keeps_its_lines():
 def test_a_bad_row_is_named(row, message, tmp_path):
     with pytest.raises(sl.InputError, match=rf"rows.jsonl, \w+ 2, .*({message})"):
         sl.read_conversations(write(tmp_path, [PAIR, row]))
+
+
+def test_a_call_gets_no_arguments_from_other_rows(tmp_path):
+    def row(**arguments):
+        call = {"function": {"name": "look_up", "arguments": arguments}}
+        return {"messages": [HI[0], {"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+    table = Dataset.from_list([row(city="Paris"), row(symbol="X")])
+    for number in range(2):
+        table.to_parquet(tmp_path / f"train-0000{number}-of-00002.parquet")
+    for source, times in ((table, 1), (tmp_path, 2)):
+        calls = [answer["tool_calls"][0] for _, answer in sl.read_conversations(source)["messages"]]
+        assert [call["function"]["arguments"] for call in calls] == [
+            {"city": "Paris"},
+            {"symbol": "X"},
+        ] * times
+
+
+def test_no_prompt_or_image_is_lost_in_silence():
+    row = {"prompt": "Q", "input": "more", "output": "A", "image": "a.png"}
+    with pytest.raises(sl.InputError, match="both 'prompt' and 'input'"):
+        sl.read_conversations([row])
+    [read] = sl.read_conversations([row], mapping={"user": ["prompt", "input"], "assistant": "output"})
+    assert (read["messages"][0]["content"], read["images"]) == ("Q\n\nmore", ["a.png"])
+
+
+def test_messages_in_a_cell_are_messages():
+    row = {"prompt": json.dumps(HI[:1]), "completion": json.dumps(HI[1:])}
+    assert sl.read_conversations([row])[0]["messages"] == HI

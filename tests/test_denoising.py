@@ -319,7 +319,8 @@ def test_the_commands_tokenize_and_train_on_a_blend(tiny_folder, tmp_path, monke
     )
     assert main(tokenize) == 0 and "24 documents" in capsys.readouterr().err
     assert main(tokenize) == 2 and "exists already" in capsys.readouterr().err
-    command = f"train denoising --model {tiny_folder('t5')} --from-config --train 3 out/text 1 text.txt --split 8,2,0"
+    command = f"train denoising --model {tiny_folder('t5')} --from-config"
+    command += " --train 3 out/text 1 text.txt --split 8,2,0"
     command += " --objective ul2 --denoisers mix.json --max-length 32 --steps 2 --output-dir run"
     assert main(command.split()) == 0
     assert {"loss_long", "loss_prefix_rate0.15"} <= set(sl.load_run("run").metrics)
@@ -389,3 +390,9 @@ def test_a_small_t5_from_a_config_learns_on_wikitext(wikitext_tokens, tmp_path, 
     logits[:, tokenizer.eos_token_id] = -torch.inf
     by_model = float(torch.nn.functional.cross_entropy(logits, torch.tensor(labels)))
     assert by_model < -np.log(counts[labels] / counts.sum()).mean() - 0.1
+
+
+@pytest.mark.parametrize("source", [["tokens/wikki", "tokens/newz"], ["3", "aa.txt", "1", "bb.txt"]])
+def test_mistyped_paths_are_not_trained_on(tiny_folder, source):
+    with pytest.raises(sl.InputError, match="looks like a path"):
+        sl.Denoising(tiny_folder("t5"), source)

@@ -89,3 +89,24 @@ def test_a_family_without_codes_needs_a_prefix_for_each_target(tiny_folder):
 def test_mistakes_are_named(tiny_folder, options, message):
     with pytest.raises(sl.InputError, match=message):
         sl.Translation(tiny_folder("t5"), {("en", "de"): GERMAN, ("en", "yo"): NEW}, **options)
+
+
+def test_one_corpus_is_read_both_ways_only_if_its_sides_have_names(tiny_folder):
+    with pytest.raises(sl.InputError, match="same way round"):
+        sl.Translation(tiny_folder("t5"), {("en", "de"): GERMAN, ("de", "en"): GERMAN})
+    named = sl.read_parallel(GERMAN[1:], src_lang="en", tgt_lang="de")
+    task = sl.Translation(tiny_folder("t5"), {("en", "de"): named, ("de", "en"): named})
+    texts = task.tokenizer.batch_decode(next(task.batches())["input_ids"], skip_special_tokens=True)
+    assert sorted(texts) == ["translate de to en: Vielen Dank.", "translate en to de: Thank you very much."]
+
+
+def test_marian_gets_new_tags_and_an_export_keeps_its_direction(tiny_folder, tmp_path):
+    corpora = {("en", "de"): GERMAN, ("en", "yo"): NEW}
+    tags = {each: f">>{each[1]}<< " for each in corpora}
+    task = sl.Translation(tiny_folder("marian"), corpora, prefix=tags, trim=True)
+    run = sl.train(task, tmp_path / "run", steps=200, lr=1e-2, precision="fp32")
+    for (_, target), [(source, expected), _] in corpora.items():
+        export = sl.Translator(run.folder, tgt_lang=target).export(tmp_path / target)
+        assert sl.Translator(export).translate([source]) == [expected]
+    with pytest.raises(sl.InputError, match="Choose with"):
+        sl.Translator(run.folder, src_lang="en", tgt_lang="yor")

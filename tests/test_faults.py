@@ -169,7 +169,7 @@ def test_a_schedulers_signal_saves_and_exits(train, unbroken, tmp_path, number):
 
 
 def limit_memory(model, fits):
-    """Have `model` run out of memory unless `fits(rows)`: when it learns, halfway through the backward pass."""
+    """Have `model` run out of memory unless `fits(rows)`: when it learns, within the backward pass."""
 
     def check(rows):
         if not fits(rows):

@@ -114,9 +114,11 @@ def test_an_error_in_one_process_is_raised_in_all(folders, tmp_path, failing, tr
     def work(rank):
         task = build("translation", folders)
         if rank == failing:
-            fail = lambda module, *_: (
-                1 / 0 if module.training == training and (tmp_path / "history.jsonl").exists() else None
-            )  # noqa: E731
+
+            def fail(module, *_):
+                if module.training == training and (tmp_path / "history.jsonl").exists():
+                    raise ZeroDivisionError("division by zero")
+
             task.model.decoder.register_forward_hook(fail)
         sl.train(task, tmp_path, **CALL)
 

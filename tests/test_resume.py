@@ -194,3 +194,14 @@ def test_frozen_weights_stay_and_are_not_stored(new_task, tmp_path):
     changed = {name for name, after in weights(task.model).items() if not torch.equal(after, before[name])}
     assert changed == {name for name in before if not name.startswith("encoder.block")}
     assert b"encoder.block" not in (tmp_path / "checkpoints/step-2/weights.safetensors").read_bytes()
+
+
+def test_another_runs_model_or_other_dropout_is_refused(tiny_folder, tmp_path):
+    one, other = (
+        sl.train(translation(tiny_folder("t5")), tmp_path / str(steps), steps=steps) for steps in (1, 2)
+    )
+    sl.train(translation(one.model_dir), tmp_path / "next", steps=1)
+    with pytest.raises(sl.InputError, match="model: was"):
+        sl.train(translation(other.model_dir), tmp_path / "next", steps=1)
+    with pytest.raises(sl.InputError, match="dropout: was"):
+        sl.train(translation(one.model_dir, dropout=0.3), tmp_path / "next", steps=1)

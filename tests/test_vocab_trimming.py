@@ -25,7 +25,9 @@ def stock(family, tiny_folder):
     if family in FAMILIES:
         task = translation(tiny_folder(family), family, extend=False)
         return task.model, task.tokenizer
-    return (each.from_pretrained(tiny_folder(family)) for each in (hf.AutoModelForSeq2SeqLM, hf.AutoTokenizer))
+    return (
+        each.from_pretrained(tiny_folder(family)) for each in (hf.AutoModelForSeq2SeqLM, hf.AutoTokenizer)
+    )
 
 
 def pieces(tokenizer, texts):
@@ -58,7 +60,9 @@ def test_kept_tokens_keep_their_logits_and_restoring_undoes_it_all(tiny_folder, 
     assert_same_weights(weights(model), before)
     assert len(few) == small.config.vocab_size < len(tokenizer) - 20
     assert pieces(few, USED) == pieces(tokenizer, USED)
-    assert decode_texts(few, encode_texts(few, UNSEEN)) == decode_texts(tokenizer, encode_texts(tokenizer, UNSEEN))
+    assert decode_texts(few, encode_texts(few, UNSEEN)) == decode_texts(
+        tokenizer, encode_texts(tokenizer, UNSEEN)
+    )
     assert small.config.pad_token_id == few.pad_token_id
     tokens = few.convert_ids_to_tokens(list(range(len(few))))
     torch.testing.assert_close(logits(small, few, tokens), logits(model, tokenizer, tokens))
@@ -85,7 +89,9 @@ def test_a_trimmed_run_translates_plainly_when_exported_and_when_restored(tiny_f
     assert sl.Translator(sl.Translator(run.folder).export(tmp_path / "export")).translate(sources) == targets
 
     back, every = reloaded(*sl.restore_vocabulary(run.folder, tiny_folder(family)), tmp_path / "back")
-    assert hf.AutoTokenizer.from_pretrained(tiny_folder(family)).get_vocab().items() <= every.get_vocab().items()
+    assert (
+        hf.AutoTokenizer.from_pretrained(tiny_folder(family)).get_vocab().items() <= every.get_vocab().items()
+    )
     assert pieces(every, targets) == pieces(tokenizer, targets)
     assert sl.Translator(back, tokenizer=every).translate(sources) == targets
 
@@ -101,6 +107,7 @@ def test_the_other_jobs_trim_too(tiny_folder, tmp_path):
     for number, task in enumerate(tasks):
         assert "ɓa" in "".join(task.report.tokens_added) or number == 0  # BART's are in bytes
         run = sl.train(task, tmp_path / str(number), steps=2, lora=number == 1)
+        assert run.adapter_dir is None
         saved = hf.AutoTokenizer.from_pretrained(run.model_dir)
         assert len(saved) == hf.AutoConfig.from_pretrained(run.model_dir).vocab_size
         assert len(saved.tokenize("bridge")) >= 5

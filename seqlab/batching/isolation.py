@@ -76,6 +76,10 @@ def require_causal(model: PreTrainedModel) -> None:
 
 def why_not_isolated(model: PreTrainedModel) -> str | None:
     """Why examples cannot be packed for `model`, or None if they can."""
+    # In new weights such a layer leaks too little for the probe to see.
+    for kind in getattr(model.config, "layer_types", None) or ():
+        if kind in ("conv", "mamba", "linear_attention"):
+            return f"an example would see its neighbour through the {kind} layers"
     ids, second = _probe_ids(model), slice(_PROBE_TOKENS, None)
     positions = torch.arange(_PROBE_TOKENS, device=model.device).repeat(2, 2)
     seeing = _logits(model, {"input_ids": ids})[:, second]

@@ -6,7 +6,7 @@
 __all__ = ['add_demo']
 
 # %% ../../nbs/cli/demo.ipynb #9befbe09
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 import seqlab as sl
 from .options import Commands, add_command

@@ -7,7 +7,7 @@ __all__ = ['add_score']
 
 # %% ../../nbs/cli/scoring.ipynb #09543a13
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from pathlib import Path
 
 import seqlab as sl

@@ -6,7 +6,7 @@
 __all__ = ['add_summarization', 'add_summarize']
 
 # %% ../../nbs/cli/summaries.ipynb #5019d820
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from typing import Any
 
 import seqlab as sl

@@ -119,6 +119,7 @@ def train_options(args: Seq2SeqTrainingArguments, updates_in_epoch: int) -> dict
         "precision": "fp16" if args.fp16 else "bf16" if args.bf16 else "fp32",
         "gradient_checkpointing": bool(args.gradient_checkpointing),
         "seed": args.seed,
+        "report_to": args.report_to or None,
         "save_every": {"steps": save_steps, "epoch": updates_in_epoch}.get(_plain(args.save_strategy))
         or None,
     }

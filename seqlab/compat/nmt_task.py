@@ -77,6 +77,9 @@ class RowBatchedTranslation(Translation):
         self._size, self._order = rows_in_update(args), args.train_sampling_strategy
         self._seed = args.seed if args.data_seed is None else args.data_seed
         self._rows = self.report.kept
+        # The loop is given the schedule and the optimizer as functions, which it cannot compare on resuming.
+        rates = ("learning_rate", "lr_scheduler_", "warmup_steps", "adam_")
+        self._rates = {name: value for name, value in args.to_dict().items() if name.startswith(rates)}
         if args.dataloader_drop_last:
             self._rows -= self._rows % (args.train_batch_size * args.world_size)
         if not self._rows:
@@ -101,4 +104,4 @@ class RowBatchedTranslation(Translation):
 
     def describe(self) -> dict[str, Any]:
         batches = {"rows in an update": self._size, "rows in an epoch": self._rows}
-        return super().describe() | batches | {"sampling": self._order, "data seed": self._seed}
+        return super().describe() | batches | self._rates | {"sampling": self._order, "data seed": self._seed}

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .chat_messages import Conversation, filled_fields
+from .chat_messages import Conversation, filled_fields, is_message, parsed
 from .columns import excerpt
 from .sources import is_list
 from ..errors import InputError
@@ -30,13 +30,25 @@ _PAIRS = {
 _LISTS = ("messages", "conversations", "conversation")
 
 
+def _text_or_messages(cell: Any) -> Any:
+    items = parsed(cell)
+    return items if is_list(items) and len(items) and all(map(is_message, items)) else cell
+
+
 def _add_pair(row: Conversation, fields: Mapping[str, Any], prompt: str, answer: str) -> None:
+    # Beside an instruction, a prompt is by custom the same text within a template.
+    for key in () if prompt == "instruction" else ("instruction", "prompt", "question"):
+        if key != prompt and str(fields.get(key, "")).strip():
+            raise row.error(
+                f"has both {key!r} and {prompt!r}. Say what the user asks, as in "
+                f"mapping={{'user': [{key!r}, {prompt!r}], 'assistant': {answer!r}}}."
+            )
     for earlier in row.listed(fields.get("history"), "history"):
         if not (is_list(earlier) and len(earlier) == 2):
             raise row.error(f"has {excerpt(earlier)} in its history. Give pairs of a prompt and an answer.")
         row.say("user", earlier[0])
         row.say("assistant", earlier[1])
-    if is_list(asked := fields.get(prompt)):
+    if is_list(asked := _text_or_messages(fields.get(prompt))):
         for message in row.listed(asked, prompt):
             row.add_message(message)
             if row.messages[-1]["role"] == "assistant":
@@ -44,7 +56,7 @@ def _add_pair(row: Conversation, fields: Mapping[str, Any], prompt: str, answer:
     else:
         parts = (row.text(fields.get(key)) for key in dict.fromkeys([prompt, "input", "context"]))
         row.say("user", "\n\n".join(part for part in parts if part.strip()))
-    if is_list(answered := fields.get(answer)):
+    if is_list(answered := _text_or_messages(fields.get(answer))):
         for message in row.listed(answered, answer):
             row.add_message(message)
     else:

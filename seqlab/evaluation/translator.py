@@ -23,6 +23,7 @@ from .inspection import Inspector
 from .reader import Reader, checked_texts
 from .usage import load_for_use, recall_usage, remember_usage
 from ..pretrained import ModelSource, TokenizerSource
+from ..vocab.codes import code_format
 from ..vocab.languages import PREFIXED_MODEL_TYPES, apply_direction, resolve_direction
 
 # %% ../../nbs/evaluation/translator.ipynb #b5c509f3
@@ -33,12 +34,14 @@ def _published_prefix(config: Any, src_lang: str | None, tgt_lang: str | None) -
     return published.get(f"translation_{src_lang}_to_{tgt_lang}", {}).get("prefix")
 
 
-def _trained_direction(usage: dict[str, Any], src_lang: str | None, tgt_lang: str | None) -> dict[str, Any]:
+def _trained_direction(
+    usage: dict[str, Any], src_lang: str | None, tgt_lang: str | None, *, has_codes: bool
+) -> dict[str, Any]:
     """Of the directions that the model was trained in, the one that is meant."""
     every = usage.get("directions", [usage])
     asked = {side: code for side, code in (("src_lang", src_lang), ("tgt_lang", tgt_lang)) if code}
     meant = [each for each in every if asked.items() <= each.items()]
-    if len(every) > 1 and len(meant) != 1 and len(asked) < 2:
+    if len(every) > 1 and len(meant) != 1 and not (has_codes and len(asked) == 2):
         names = ", ".join(f"{each['src_lang']} to {each['tgt_lang']}" for each in every)
         raise InputError(f"This model translates {names}. Choose with src_lang= and tgt_lang=.")
     return (meant or every)[0]
@@ -74,7 +77,8 @@ class Translator:
         device: str | torch.device | None = None,
     ) -> None:
         self._model, self._tokenizer = _load(model, tokenizer, device)
-        trained = _trained_direction(recall_usage(self._model.config, "translation"), src_lang, tgt_lang)
+        usage, has_codes = recall_usage(self._model.config, "translation"), bool(code_format(self._tokenizer))
+        trained = _trained_direction(usage, src_lang, tgt_lang, has_codes=has_codes)
         languages = src_lang or trained.get("src_lang"), tgt_lang or trained.get("tgt_lang")
         if prefix is None and languages == (trained.get("src_lang"), trained.get("tgt_lang")):
             prefix = trained.get("prefix")
@@ -121,6 +125,5 @@ class Translator:
             raise InputError("This model is an export already. Export the model that it was made from.")
         model = copy(self._model)
         model.config = deepcopy(model.config)
-        used = recall_usage(model.config, "translation") | asdict(self._direction)
-        remember_usage(model.config, "translation", used)
+        remember_usage(model.config, "translation", asdict(self._direction))
         return export_model(model, self._tokenizer, folder, quantization)

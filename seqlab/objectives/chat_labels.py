@@ -39,17 +39,20 @@ _UNTAUGHT = {"assistant": 0, "system": 1, "user": 2, "tool": 3}
 
 
 def tag_tokens(
+    text: str,
     ids: Sequence[int],
     offsets: Sequence[tuple[int, int]],
     spans: Sequence[Span],
     messages: Messages,
     rule: str,
 ) -> NDArray[np.int32]:
-    """Each id with its role. `offsets` has the characters of each token."""
+    """Each id with its role. `offsets` has the characters of each token in `text`."""
     taught = taught_messages(messages, rule)
     roles = np.full(len(ids), TARGET * (rule == "all"), dtype=np.int32)
     for span in sorted(spans, key=lambda span: taught[span.message]):
         first = bisect_right(offsets, span.start, key=itemgetter(1))
+        for start, end in offsets[first : first + 1]:  # Phi-3's headers swallow the spaces after them
+            first += bool(text[start : span.start].strip()) and text[span.start : end].isspace()
         tokens = roles[first : bisect_left(offsets, span.end, key=itemgetter(0))]
         if not taught[span.message]:
             tokens[:] = _UNTAUGHT[messages[span.message]["role"]]

@@ -134,13 +134,17 @@ class Chat(Task):
             )
         catch_up_embeddings(self.model, stock)
         # Gemma 3's text models have no row for the tokenizer's last token, the image.
-        if len(stock) - 1 > (rows := len(self.model.get_input_embeddings().weight)):
+        spare = len(stock) - 1 not in (stock.pad_token_id, stock.eos_token_id)
+        if len(stock) - spare > (rows := len(self.model.get_input_embeddings().weight)):
             raise InputError(
                 f"The tokenizer has {len(stock)} tokens and the model only {rows} embeddings. "
                 "Use the model's own tokenizer, or call model.resize_token_embeddings."
             )
         self.tokenizer = with_template(stock, template, self.model)
         self._chat = ChatFormat(self.model, self.tokenizer, options)
+        if template:  # a base model may have a template's tokens, and never have been trained on them
+            added = self.tokenizer.get_added_vocab().items()
+            self.untrained_ids = [index for token, index in added if token in self.tokenizer.chat_template]
         return self.tokenizer.convert_ids_to_tokens(list(range(len(stock), len(self.tokenizer))))
 
     def _settle_packing(self, wanted: bool) -> None:

@@ -23,7 +23,7 @@ from ..batching.packing import restarted_positions
 from ..batching.row_cache import cached_rows
 from ..batching.rows import Ints, RowWriter
 from ..corpora.chat_messages import Conversation
-from ..corpora.conversations import stored_rows, unstored
+from ..corpora.conversations import UNNAMED, stored_rows, unstored
 from ..errors import InputError
 from ..evaluation.responder import ChatFormat
 from ..notices import counted
@@ -51,8 +51,9 @@ def _refusal(row: Conversation, reason: str, corpus: str) -> InputError:
         if reason == _IMAGES
         else ' Mend the row, or choose a template that suits it, as in template="chatml".'
     )
+    place = f"the {corpus} corpus" if row.name == UNNAMED else row.name
     return InputError(
-        f"Row {row.line} of the {corpus} corpus is refused: {reason}.{remedy} "
+        f"Row {row.line} of {place} is refused: {reason}.{remedy} "
         f"To leave out all such rows, pass drop_refused=True.\n{_shown(row)}"
     )
 
@@ -114,7 +115,9 @@ class _Preparation:
         ):
             try:
                 self._check_ids(row, ids)
-                tokens = tag_tokens(ids, encoding.offsets, located.spans, row.messages, self._rule)
+                tokens = tag_tokens(
+                    located.text, ids, encoding.offsets, located.spans, row.messages, self._rule
+                )
             except Unclear as error:
                 self._refuse(row, str(error))
                 continue

@@ -7,6 +7,7 @@ __all__ = ['Opened', 'open_source', 'open_splits', 'Part', 'as_part', 'split_par
 
 # %% ../../nbs/tasks/denoising_sources.ipynb #b1ba654c
 import os
+import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,14 @@ def _is_blend(source: Sequence[Any]) -> bool:
     return not isinstance(source[0], str) or any(map(_names_corpus, source[1:20:2]))
 
 
+def _mistaken_paths(source: Sequence[Any]) -> list[str]:
+    named = [each for each in source[:20] if as_number(each) is None]
+    paths = [
+        each for each in named if isinstance(each, str) and re.fullmatch(r"\S*/\S*|\S+\.[a-z]{2,7}", each)
+    ]
+    return paths if len(paths) == len(named) else []
+
+
 def _open_one(source: Any, number: int = 1, weight: float | None = None) -> Opened:
     if is_token_prefix(source):
         file = source if isinstance(source, TokenFile) else TokenFile(source)
@@ -72,6 +81,11 @@ def open_source(source: Any) -> list[Opened]:
         ]
     if isinstance(source, list | tuple) and any(map(is_token_prefix, source[:20])):
         return [_open_one(each, number) for number, each in enumerate(source, 1)]
+    if isinstance(source, list | tuple) and (paths := _mistaken_paths(source)):
+        raise InputError(
+            f"{paths[0]!r} looks like a path, but no token files have that prefix, and a string in a list is "
+            "a document. Check the path, or give text files as pathlib.Path objects."
+        )
     return [_open_one(source)]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
-from itertools import chain, combinations, groupby
+from itertools import chain, combinations, groupby, islice
 from statistics import fmean
 from typing import Any, TypeAlias, TypeGuard
 
@@ -22,7 +22,7 @@ from ..errors import InputError, require_number
 from ..evaluation.translation_scores import translation_scores
 from ..evaluation.usage import load_encoder_decoder
 from ..pretrained import ModelSource, TokenizerSource
-from .pairs import Pair
+from .pairs import Pair, read_pairs
 from .text_to_text import Part, TextToText
 from .vocabulary import Vocabulary
 from ..training.contract import Output
@@ -89,6 +89,21 @@ def _by_direction(name: str, value: Any, directions: Collection[Languages]) -> M
     return {languages: value.get(languages) for languages in directions}
 
 
+def _opening(corpus: Dataset, part: Part) -> list[Pair]:
+    return list(islice(read_pairs(corpus, part.read), 20))
+
+
+def _check_reversed(parts: Mapping[Languages, Part]) -> None:
+    for languages, part in parts.items():
+        other = parts.get(languages[::-1], part)
+        for one, two in ((part.train, other.train), (part.valid, other.valid)) if other is not part else ():
+            if one and two and _opening(one, part) == _opening(two, other):
+                raise InputError(
+                    f"{part.name} and {other.name} would both be trained the same way round. Name the "
+                    "corpus's sides with read_parallel, or give columns= as a dict by direction."
+                )
+
+
 def _check_told_apart(directions: Sequence[Direction]) -> None:
     for one, other in combinations(directions, 2):
         if (one.src_lang, one.prefix) == (other.src_lang, other.prefix):
@@ -146,7 +161,8 @@ class Translation(TextToText):
         if len(corpora) > 1 and not (valid is None or _is_by_direction(valid)):
             raise InputError("With several directions, valid= is a dict with the same keys as the corpora.")
         dev, sides = _by_direction("valid", valid, corpora), _by_direction("columns", columns, corpora)
-        parts = [self._part(each, corpora[each], dev[each], sides[each]) for each in corpora]
+        parts = {each: self._part(each, corpora[each], dev[each], sides[each]) for each in corpora}
+        _check_reversed(parts)
         self.model, self.tokenizer = load_encoder_decoder(model, tokenizer)
         limits = {
             "source": self._limit("source", "max_length", max_length),
@@ -159,7 +175,8 @@ class Translation(TextToText):
         if not code_format(self.tokenizer):
             _check_told_apart(self._directions)
         self._parts = [
-            part._replace(prefix=each.prefix) for part, each in zip(parts, self._directions, strict=True)
+            part._replace(prefix=each.prefix)
+            for part, each in zip(parts.values(), self._directions, strict=True)
         ]
         self._moses, self._temperature = self._directions[0].moses, temperature
         if self._moses:

@@ -20,6 +20,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import InputError, require_whole_number, unknown_name
+from ..pretrained import TRIMMED
 from .contract import Task
 from ..vocab.embeddings import STOCK_SIZE
 
@@ -71,7 +72,9 @@ def twin(model: Model, values: Mapping[str, torch.Tensor] | None = None) -> Mode
 def _new_ids(task: Task) -> list[int]:
     size = len(task.tokenizer)
     extended = range(task.tokenizer.init_kwargs.get(STOCK_SIZE, size), size)
-    return sorted({*extended, *task.tokenizer.convert_tokens_to_ids(task.report.tokens_added)})
+    return sorted(
+        {*extended, *task.untrained_ids, *task.tokenizer.convert_tokens_to_ids(task.report.tokens_added)}
+    )
 
 
 def _token_layers(model: PreTrainedModel) -> dict[str, Any]:
@@ -166,7 +169,8 @@ def merged(adapted: Any) -> PreTrainedModel:
 
 def save_merged(adapted: Any, folder: Path) -> None:
     """Save the merged model in `folder`, with the adapter in a folder within it."""
-    adapted.save_pretrained(str(folder / ADAPTER), save_embedding_layers=False)
-    (folder / ADAPTER / "README.md").unlink(missing_ok=True)  # a blank form
+    if not hasattr(adapted.config, TRIMMED):  # or peft would put its rows on other tokens of the full model
+        adapted.save_pretrained(str(folder / ADAPTER), save_embedding_layers=False)
+        (folder / ADAPTER / "README.md").unlink(missing_ok=True)  # a blank form
     copies = {name: weights.detach().to("cpu", copy=True) for name, weights in adapted.named_parameters()}
     merged(twin(adapted, copies)).save_pretrained(folder)

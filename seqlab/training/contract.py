@@ -55,6 +55,7 @@ class Task(ABC):
     default_batch_tokens: int = 4096
     default_lr: float | None = None  # None: derive it from the weights
     best_by: str = "loss"  # a loss is best when lowest, any other score when highest
+    untrained_ids: Sequence[int] = ()  # old tokens whose rows must learn under LoRA, as added ones do
     scored_rows: int = 0  # how many validation rows `predict` writes an output for
 
     @abstractmethod

@@ -73,7 +73,7 @@ def accelerator_for(precision: str) -> Iterator[Accelerator]:
                 mixed_precision="no" if precision == "fp32" else precision,
                 cpu=processes().device.type == "cpu",
                 gradient_accumulation_steps=1,
-                # Layer drop leaves parameters unused, and processes may run unequal numbers of forward passes.
+                # Layer drop leaves parameters unused, and processes may make unequal numbers of passes.
                 kwargs_handlers=[
                     DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
                 ],

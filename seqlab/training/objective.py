@@ -77,7 +77,7 @@ class Objective(nn.Module):
 
     def _own_loss(self, inputs: Inputs, labels: Tensor) -> tuple[Loss, Any]:
         outputs = self._run(inputs)
-        logits = outputs[0 if outputs.loss is None else 1]
+        logits = outputs.get("logits", outputs[0 if outputs.loss is None else 1])  # BERT's have another name
         smoothing = self.smoothing * self.training
         loss = loss_from_logits(logits, labels, smoothing)
         if outputs.loss is None:

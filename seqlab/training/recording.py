@@ -23,6 +23,7 @@ from seqlab.training.checkpoints import (
 )
 from .contract import Output
 from .files import as_json, flush_to_disk, needing_room, replacing, write_text
+from .model_card import model_card
 from .ranks import anyone
 from .run import FORMAT, HISTORY, MODEL_RECORD, RECORD, VALIDATION, Run
 from .updates import Updater
@@ -157,3 +158,5 @@ class Recorder:
             self._updater.save_model(folder)
             save_tokenizer(self._task.tokenizer, folder, self._task.report.tokens_added[:200])
             (folder / MODEL_RECORD).write_text(as_json(record), encoding="utf-8")
+            card = model_card(self._task, self.run.settings, metrics)
+            (folder / "README.md").write_text(card, encoding="utf-8")

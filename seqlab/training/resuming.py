@@ -24,7 +24,7 @@ from .contract import Task
 from .devices import only_trainer
 from .files import as_json, settle
 from .ranks import gather
-from .run import RECORD, Run, load_run
+from .run import MODEL_RECORD, RECORD, Run, load_run
 from .settings import Request, Settings, resolve
 from .snapshots import restore_initial_weights
 
@@ -69,11 +69,18 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 # %% ../../nbs/training/resuming.ipynb #592c2155
+def _origin(model: PreTrainedModel) -> str:
+    folder = Path(model.name_or_path)  # the rest of a path differs between machines
+    record = folder / MODEL_RECORD  # every run's model is in a folder called "model"
+    return folder.name + (f" {xxh3_64_hexdigest(record.read_bytes())}" if record.is_file() else "")
+
+
 def _describe(task: Task) -> dict[str, Any]:
     shapes = [(name, *tensor.shape) for name, tensor in changing_tensors(task.model).items()]
     pieces = task.tokenizer.convert_ids_to_tokens(list(range(len(task.tokenizer))))
     model = {
-        "model": Path(task.model.name_or_path).name,  # the rest of a path differs between machines
+        "model": _origin(task.model),
+        "dropout": {name: rate for name, rate in vars(task.model.config).items() if "drop" in name and rate},
         "trainable tensors": xxh3_64_hexdigest(repr(shapes).encode()),
         "vocabulary size": len(task.tokenizer),
         "tokenizer": xxh3_64_hexdigest(repr(pieces).encode()),

@@ -55,8 +55,8 @@ class Run:
 
     @property
     def adapter_dir(self) -> Path | None:
-        """Of a LoRA run, the adapter that is merged into that model, for peft to open."""
-        return self.model_dir / "adapter" if self.settings.get("lora") else None
+        """Of a LoRA run of a model that is not trimmed, the adapter that is merged into it, for peft."""
+        return folder if (folder := self.model_dir / "adapter").is_dir() else None
 
     @property
     def metrics(self) -> dict[str, float]:

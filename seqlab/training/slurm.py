@@ -47,7 +47,7 @@ def torch_variables(variables: Mapping[str, str]) -> dict[str, str]:
     }
     if missing := [source for source, value in needed.values() if not value]:
         raise InputError(
-            f"This process seems to be one of several tasks of srun, but lacks {', '.join(missing)}. Let srun "
-            "pass on its variables, also into a container. To train alone, use srun --ntasks=1."
+            f"This process seems to be one of several tasks of srun, but lacks {', '.join(missing)}. Let "
+            "srun pass on its variables, also into a container. To train alone, use srun --ntasks=1."
         )
     return {name: value for name, (_, value) in needed.items()}

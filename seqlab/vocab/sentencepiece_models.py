@@ -9,6 +9,7 @@ __all__ = ['SentencePieceTokenizer', 'sentencepiece_protos', 'rebuild_sentencepi
 # %% ../../nbs/vocab/sentencepiece_models.ipynb #dd1bc7de
 import atexit
 import json
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -96,6 +97,8 @@ def extend_sentencepiece(
     used: set[str] = set()  # published vocabularies leave out some of their models' pieces
     for lines in batches:
         characters.update(*lines)
+        if isinstance(tokenizer, MarianTokenizer):  # it reads a leading >>fra<< as one token
+            used.update(tag[0] for line in lines if (tag := re.match(r">>[\w-]+<<", line)))
         for processor in processors.values():
             ids = set(chain.from_iterable(processor.encode(lines))) - {processor.unk_id()}
             used.update(map(processor.id_to_piece, ids))

@@ -84,7 +84,7 @@ def trim_vocabulary(
     """
     model, full = load_any_model(model, tokenizer)
     catch_up_embeddings(model, full)
-    stock_size, full = full.init_kwargs.get(STOCK_SIZE), renumberable(full)
+    stock_size, kind, full = full.init_kwargs.get(STOCK_SIZE), type(full), renumberable(full)
     batches = line_batches(texts)
     if not (first := next(batches, None)):
         raise InputError("There is no text to trim the vocabulary for. Give some strings, or a dataset.")
@@ -111,6 +111,8 @@ def trim_vocabulary(
         f"Trimmed the vocabulary from {len(full):,} tokens to {len(small):,}, "
         f"and the model from {before:,} weights to {after:,}."
     )
+    if type(small) is not kind:
+        notify(f"The result is a generic tokenizer: unlike {kind.__name__}, it ignores a change of src_lang.")
     return trimmed, small
 
 # %% ../../nbs/vocab/trimming.ipynb #04709a45

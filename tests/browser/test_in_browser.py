@@ -155,7 +155,8 @@ def test_an_interrupt_stops_a_panel_that_a_cell_waits_for(notebook):
 
 def test_plain_train_draws_live_and_an_interrupt_stops_it_cleanly(notebook):
     output = notebook.start(
-        "pause = 0.1; run = sl.train(task, 'plain', steps=9999, progress=dawdle, **small | dict(eval_every=20))"
+        "pause = 0.1; "
+        "run = sl.train(task, 'plain', steps=9999, progress=dawdle, **small | dict(eval_every=20))"
     )
     expect(figure(output, "status")).to_have_text("training")
     expect_a_new_picture(output, picture(output).get_attribute("src"))
