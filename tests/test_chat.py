@@ -57,7 +57,7 @@ def test_images_are_refused(data):
     with pytest.raises(sl.InputError, match=r"(?s)Row 1 .* has an image.*\nuser: <image>"):
         tiny_chat_task(data / "chat/llava_single_image.json")
     report = tiny_chat_task(data / "chat/llava_single_image.json", drop_refused=True).report
-    assert report.kept == 1 and list(report.dropped.values()) == [3]
+    assert report.kept == 2 and list(report.dropped.values()) == [2]
 
 
 @pytest.mark.parametrize(

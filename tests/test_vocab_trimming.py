@@ -78,7 +78,8 @@ def test_kept_tokens_keep_their_logits_and_restoring_undoes_it_all(tiny_folder, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_trimmed_run_translates_plainly_when_exported_and_when_restored(tiny_folder, tmp_path, family):
     options = {"tgt_lang": NEW_CODES.get(family, "yo"), "trim": True, "subwords": 2}
-    task = translation(tiny_folder(family), family, pairs=TAUGHT, **options)
+    related = {NEW_CODES[family]: LANGUAGES[family][1]} if family in NEW_CODES else None
+    task = translation(tiny_folder(family), family, pairs=TAUGHT, related=related, **options)
     run = sl.train(task, tmp_path / "run", steps=80, lr=1e-2, precision="fp32")
     sources, targets = map(list, zip(*TAUGHT, strict=True))
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(run.model_dir)

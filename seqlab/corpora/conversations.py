@@ -247,6 +247,8 @@ def read_conversations(
     def is_header(cells: Sequence[str]) -> bool:
         return mapping is not None or bool(new_names) or names_a_layout(cells)
 
+    layouts, is_tree = Counter[str](), False
+
     def rows(one: Any) -> Iterator[dict[str, Any]]:
         nonlocal is_tree
         records, name = _records(one, split, encoding, is_header)
@@ -260,7 +262,7 @@ def read_conversations(
 
     if isinstance(source, str | PathLike) and (folder := Path(source).expanduser()).is_dir():
         source, split = _split_of_folder(folder, split), None
-    name, layouts, is_tree = source_name(source), Counter[str](), False
+    name = source_name(source)
     if is_pattern(source):
         every = (row | {"file": path} for path in matching_files(name).values() for row in rows(path))
         dataset = to_dataset(every, _SCHEMA.append(pa.field("file", pa.string())), name)
