@@ -14,9 +14,7 @@ $(VENV)/.installed: settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python scripts/install_torch.py $(TORCH)
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	@# Tests read real corpora of machine.py's. It is kept apart, as its pins would downgrade other packages.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/sil-machine sil-machine==1.9.3 'charset-normalizer<3'
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/sil-machine sil-machine==1.9.3
 	touch $@
 
 demo: setup
