@@ -172,7 +172,7 @@ class TestChecks:
 class TestShowing:
     HOSTILE = ("=1+1", "<img src=x onerror=alert(1)>", "\x1b[2J@a", "-b\u202e", "+c;=2+2")
 
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def report(self):
         return sl.audit([(text, text) for text in self.HOSTILE] * 2, src_lang="<b>", tgt_lang="=yo")
 

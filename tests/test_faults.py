@@ -250,6 +250,7 @@ def test_tensorboard_gets_each_update_once_across_a_kill(train, tmp_path):
 
     call = {"report_to": "tensorboard", "save_every": 3}
     assert result(Process(lambda: train(tmp_path, progress=die, **call)).outcome()) == -signal.SIGKILL
+    time.sleep(1)  # TensorBoard orders its files by the second of their start, and then by process id
     run = train(tmp_path, **call)
     log = EventAccumulator(str(tmp_path / "logs" / tmp_path.name)).Reload()
     for tag, table in (("train/loss", run.history), ("validation/loss", run.validation)):
