@@ -5,7 +5,7 @@ SEQLAB_DATA ?= $(wildcard $(abspath ../shared/data))
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test lint exports notebooks pytest faults export
+.PHONY: setup demo test lint exports notebooks pytest faults export docs
 
 setup: $(VENV)/.installed
 
@@ -42,6 +42,9 @@ pytest: setup
 # 100 runs of the five jobs are killed at seeded moments, resumed, and compared with unbroken ones.
 faults: setup
 	OMP_NUM_THREADS=1 $(BIN)/python tests/kills.py
+
+docs: setup
+	$(BIN)/python scripts/build_site.py
 
 # After editing a notebook.
 export: setup

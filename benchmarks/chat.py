@@ -78,7 +78,8 @@ def time_trl(task: sl.Chat, folder: str, packed: bool, parts: int) -> tuple[int,
     trainer = SFTTrainer(task.model, arguments, train_dataset=dataset, processing_class=task.tokenizer)
     trainer.train()
     trainer.save_model()
-    assert trainer.state.log_history[-1]["num_tokens"] >= tokens, "the peer has not seen every token"
+    assert trainer._total_train_tokens >= tokens, "the peer has not seen every token"
+    assert not task.model.is_gradient_checkpointing
     return tokens, trainer.state.global_step, perf_counter() - started
 
 
@@ -113,17 +114,17 @@ def in_fresh_process(*arguments: str) -> dict[str, float]:
     return json.loads(output.splitlines()[-1])
 
 
-def compare(repeats: int) -> None:
-    results: dict[str, list[dict[str, float]]] = {side: [] for side in ["seqlab", *PEERS]}
+def compare(peers: list[str], repeats: int) -> None:
+    results: dict[str, list[dict[str, float]]] = {side: [] for side in ["seqlab", *peers]}
     for side in [*results] * repeats:
         results[side].append(in_fresh_process("--side", side))
     device = hardware()
     print(f"{device.name}, {'bf16' if device.native_bf16 else 'fp32'}; median of {repeats}")
-    print(f"{'':18}{'seqlab':>12}" + "".join(f"{peer:>12}{'ratio':>7}" for peer in PEERS))
+    print(f"{'':18}{'seqlab':>12}" + "".join(f"{peer:>12}{'ratio':>7}" for peer in peers))
     for name in results["seqlab"][0]:
         ours, *theirs = (median(result[name] for result in runs) for runs in results.values())
         print(f"{name:18}{ours:12,.2f}" + "".join(f"{each:12,.2f}{ours / each:7.2f}" for each in theirs))
-    print("\n".join(f"{peer}: {setting}" for peer, setting in PEERS.items()))
+    print("\n".join(f"{peer}: {PEERS[peer]}" for peer in peers))
 
 
 def measure_preparing(data: Path, size: int) -> dict[str, float]:
@@ -157,8 +158,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["training", "preparing"])
     parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA", "../shared/data"))
-    parser.add_argument("--rows", type=int, default=200, help="of Alpaca to train on (default: 200)")
+    parser.add_argument("--rows", type=int, default=100, help="of Alpaca to train on (default: 100)")
     parser.add_argument("--parts", type=int, default=2, help="forward passes in an update of TRL's")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 30_000, 100_000])
     parser.add_argument("--side", choices=["seqlab", *PEERS], help="time one side in this process")
@@ -169,6 +171,6 @@ if __name__ == "__main__":
     elif options.size:
         print(json.dumps(measure_preparing(options.data, options.size)))
     elif options.what == "training":
-        compare(options.repeats)
+        compare(options.peers, options.repeats)
     else:
         growth(options.sizes)

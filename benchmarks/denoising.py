@@ -119,10 +119,12 @@ def time_opening(prefix: Path) -> None:
     next(sl.Denoising(CONFIG, ["Load the code first."], tokenizer=tokenizer).batches())
 
     def timed(name: str, action: Callable[[], Any]) -> Any:
-        before, started = process.memory_info().rss, perf_counter()
+        before, started = process.memory_info(), perf_counter()
         result = action()
-        seconds, grown = perf_counter() - started, process.memory_info().rss - before
-        print(f"{name:28}{seconds:8.2f} s{grown / 1e6:8.0f} MB more resident")
+        seconds, after = perf_counter() - started, process.memory_info()
+        mapped = getattr(after, "shared", 0) - getattr(before, "shared", 0)  # only Linux tells these apart
+        own = after.rss - before.rss - mapped
+        print(f"{name:28}{seconds:8.2f} s{own / 1e6:8.0f} MB allocated{mapped / 1e6:8.0f} MB mapped in")
         return result
 
     file = timed("open 1 GB", lambda: TokenFile(prefix))

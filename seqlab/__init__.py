@@ -31,6 +31,7 @@ _MODULES = {
     "train": "training.loop",
     "prepare_once": "training.handover",
     "Task": "training.contract",
+    "Output": "training.contract",
     "Report": "training.report",
     "Batch": "batching.batch",
     "Side": "batching.batch",

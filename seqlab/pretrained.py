@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ModelSource', 'TokenizerSource', 'TRIMMED', 'without_progress_bars', 'load_config', 'load_tokenizer', 'load_model',
-           'model_folder', 'load_any_model']
+           'load_any_model']
 
 # %% ../nbs/pretrained.ipynb #2212c038
 import os
@@ -34,10 +34,16 @@ def without_progress_bars() -> Iterator[None]:
         set_tqdm_hook(before)
 
 
+def _folder_or_name(source: str | os.PathLike[str]) -> str:
+    """`source` with `~` expanded. A run's folder stands for its model."""
+    name = os.path.expanduser(source)  # noqa: PTH111 - a hub name is not a path
+    return str(Path(name, "model")) if Path(name, "run.json").exists() else name
+
+
 def _load(auto_class: Any, kind: str, source: str | os.PathLike[str], **options: Any) -> Any:
     try:
         with without_progress_bars():
-            return auto_class.from_pretrained(os.fspath(source), trust_remote_code=False, **options)
+            return auto_class.from_pretrained(_folder_or_name(source), trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(
@@ -88,17 +94,11 @@ def load_model(
     return model, loaded
 
 
-def model_folder(source: ModelSource) -> ModelSource:
-    """`source`, unless it is a run's folder, which stands for its model."""
-    is_run = isinstance(source, str | os.PathLike) and Path(source, "run.json").exists()
-    return Path(source, "model") if is_run else source
-
-
 def load_any_model(
     source: ModelSource, tokenizer: TokenizerSource | None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model of any job, with the head that predicts tokens, and its tokenizer."""
-    source, job = model_folder(source), "CausalLM"
+    job = "CausalLM"
     if isinstance(source, str | os.PathLike):
         config = load_config(source)
         if config.is_encoder_decoder:

@@ -231,3 +231,17 @@ def test_a_pad_token_without_a_row_is_refused():
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     with pytest.raises(sl.InputError, match="resize_token_embeddings"):
         tiny_chat_task(tokenizer=tokenizer, model=model)
+
+
+def test_a_prompt_that_fills_the_limit_is_dropped_and_the_loss_stays_finite():
+    rows = [chat("z" * 14, "b"), chat("z" * 15, "b")]
+    task = tiny_chat_task(rows, tokenizer=tiny_tokenizer(PLAIN), max_length=16)
+    assert (list(examples(task)), taught(task)) == ([1], ["b"])
+    assert [bool(task.model(**batch).loss.isfinite()) for batch in task.batches(batch_tokens=16)] == [True]
+
+
+def test_a_prompt_that_is_too_long_is_named_with_the_blank_ones_counted():
+    tokenizer = tiny_tokenizer()
+    responder = sl.Responder(tiny_model(tokenizer, max_position_embeddings=32), tokenizer=tokenizer)
+    with pytest.raises(sl.InputError, match="Prompt number 3 "):
+        responder.reply(["", "one", "z" * 40])

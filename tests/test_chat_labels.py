@@ -187,3 +187,16 @@ def test_a_header_that_swallows_spaces_bears_no_loss():
     )
     tokenizer.chat_template = (TEMPLATES / "phi3.jinja").read_text(encoding="utf-8")
     assert taught(tiny_chat_task([chat("Count", " one two")], tokenizer=tokenizer)) == ["one two<|end|>"]
+
+
+@pytest.mark.parametrize("name", TEMPLATE_NAMES)
+def test_there_is_one_bos_and_a_reply_starts_from_the_ids_of_training(name):
+    base, read = tiny_tokenizer(None, add_bos_token=True), []
+    assert base("a").input_ids[0] == base.bos_token_id
+    task = tiny_chat_task([chat("Count", "one")], tokenizer=base, template=name)
+    ids, labels = examples(task)[1]
+    assert ids.count(base.bos_token_id) == 1
+    responder = sl.Responder(task.model, tokenizer=task.tokenizer)
+    task.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0]))
+    responder.reply(["Count"], max_new_tokens=1)
+    assert read[0].tolist() == [ids[: [label != -100 for label in labels].index(True)]]

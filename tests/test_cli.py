@@ -95,3 +95,23 @@ def test_the_sample_has_no_date_twice_and_overwrites_nothing(tmp_path):
     with pytest.raises(sl.InputError, match="is not the sample"):
         sl.write_sample(tmp_path)
     assert (tmp_path / "train.yo").read_text() == "my own corpus"
+
+
+@pytest.mark.parametrize("command", ["translate", "summarize", "reply"])
+def test_an_unfinished_output_outlives_the_next_try(tmp_path, capsys, command):
+    (tmp_path / "in.txt").write_text("Hello\n")
+    (tmp_path / "out.txt.partial").write_text("Hallo\n")
+    assert seqlab(command, tmp_path / "no-model", tmp_path / "in.txt", "--output", tmp_path / "out.txt") == 2
+    assert "unfinished" in capsys.readouterr().err
+    assert (tmp_path / "out.txt.partial").read_text() == "Hallo\n"
+
+
+def test_columns_may_be_positions(training, tmp_path):
+    (tmp_path / "bare.tsv").write_text("".join(f"{de}\t{en}\n" for en, de in PAIRS[:3]), encoding="utf-8")
+    assert seqlab(*training, "--train", tmp_path / "bare.tsv", "--columns", 1, 0, "--steps", 1) == 0
+    assert sl.load_run(tmp_path / "run").history["rows"].tolist() == [3]
+
+
+def test_a_packed_table_is_not_scored_as_text(tmp_path, capsys):
+    assert seqlab("score", tmp_path / "a.jsonl.gz", tmp_path / "b.txt") == 2
+    assert "is a table" in capsys.readouterr().err

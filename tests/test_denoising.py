@@ -396,3 +396,16 @@ def test_a_small_t5_from_a_config_learns_on_wikitext(wikitext_tokens, tmp_path, 
 def test_mistyped_paths_are_not_trained_on(tiny_folder, source):
     with pytest.raises(sl.InputError, match="looks like a path"):
         sl.Denoising(tiny_folder("t5"), source)
+
+
+@pytest.mark.parametrize("name", ["seed", "epoch"])
+def test_the_spans_of_one_row_move(build, name):
+    task = build([PAIRS[13][0]], rate=0.5)
+    rows = [row for number in range(8) for row in rows_of(task, **{name: number})]
+    assert len(rows) == 8 and len({tuple(hidden) for *_, hidden in rows}) > 1
+
+
+def test_it_takes_the_parts_that_split_gives(build):
+    parts = sl.split(sl.read_documents([f"{number} {PAIRS[0][0]}" for number in range(20)]), valid=3)
+    report = build(parts).report
+    assert (report.read, report.valid.read) == (len(parts["train"]), 3)

@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers as hf
 from tiny_models import FAMILIES, LANGUAGES, PAIRS
-from tiny_tasks import translation
+from tiny_tasks import assert_same_weights, translation, weights
 
 import seqlab as sl
 from seqlab.cli.main import main
@@ -353,6 +353,14 @@ def test_the_export_command_stores_the_direction_and_quantizes(taught, tiny_fold
         assert seqlab("translate", tmp_path / kind, tmp_path / "in") == 0
         assert capsys.readouterr().out == f"{TAUGHT[3][1]}\n\n"
     assert (tmp_path / "int8/model.bin").stat().st_size < (tmp_path / "float32/model.bin").stat().st_size
+
+
+@pytest.mark.parametrize("quantization", ["float32", "float16", "bfloat16", "int8"])
+def test_an_export_leaves_the_model_as_it_was(taught, tmp_path, quantization):
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(taught("t5"))
+    before = weights(model)
+    sl.Translator(model).export(tmp_path, quantization=quantization)
+    assert_same_weights(weights(model), before)
 
 
 def test_what_an_export_cannot_do_is_refused(taught, tiny_folder, tmp_path, monkeypatch):

@@ -84,3 +84,14 @@ def test_accelerate_launches_the_command_line(tiny_folder, tmp_path):
     two, one = (sl.load_run(tmp_path / name) for name in ("two", "one"))
     assert two.settings["fsdp"]
     assert two.history["loss"].tolist() == pytest.approx(one.history["loss"].tolist(), rel=1e-4)
+
+
+def test_each_device_gets_a_fresh_interpreter(tiny_folder, tmp_path, monkeypatch):
+    def look(*_):
+        (tmp_path / f"rank-{os.environ.get('RANK')}").write_text(str(hasattr(sys, "used_cuda")))
+
+    monkeypatch.setattr(sys, "used_cuda", True, raising=False)  # a fork would inherit this
+    task = translation(tiny_folder("t5"))
+    task.model.encoder.register_forward_hook(look)
+    sl.train(task, tmp_path / "run", devices=2, **CALL)
+    assert [(tmp_path / f"rank-{rank}").read_text() for rank in range(2)] == ["False"] * 2

@@ -118,7 +118,9 @@ ASCII = st.lists(
 @given(prediction=ASCII, references=st.lists(ASCII, min_size=1, max_size=3), stem=st.booleans())
 def test_ascii_equals_rouge_score(prediction, references, stem):
     theirs = RougeScorer(KINDS, use_stemmer=stem).score_multi(references, prediction)
-    unsplit, split = (rouge([prediction], [references], stem=stem, split=split) for split in (False, True))
+    unsplit, split = (
+        rouge([prediction], [references], stem=stem, split_sentences=split) for split in (False, True)
+    )
     assert [unsplit[kind] for kind in KINDS] == [theirs[kind].fmeasure for kind in KINDS]
     assert [split[kind] for kind in KINDS[:3]] == [theirs[kind].fmeasure for kind in KINDS[:3]]
 
@@ -232,3 +234,9 @@ class TestPairedTest:
         result = paired_test(metric, POOR, better, REFERENCES, trials=2000)
         assert result.p_value == pytest.approx(2 / 2**3, abs=0.03)
         assert paired_test(metric, better, POOR, iter(REFERENCES), trials=2000).p_value == result.p_value
+
+
+def test_lsum_needs_no_download(monkeypatch):
+    for name in ("download", "sent_tokenize"):
+        monkeypatch.setattr(f"nltk.{name}", lambda *_, **__: pytest.fail("this needs NLTK's data"))
+    assert rouge(["Cats sleep. Dogs run."], ["Dogs run. Cats sleep."])["rougeLsum"] == 1

@@ -174,3 +174,14 @@ def test_two_gloo_processes_read_each_row_once_in_equal_steps(tmp_path):
     assert sum(first["train"] + second["train"]) == 58 and len(first["train"]) == len(second["train"])
     assert first["loss"] == second["loss"]
     assert (tmp_path / "node-0_local-1_worker-0.txt").exists()
+
+
+def test_masks_are_new_each_epoch_and_the_same_in_a_spawned_worker(tmp_path):
+    write_numbered(tmp_path, [60])  # rows of one length, so their order cannot move the masks
+    first, second = (
+        [(batch["labels"] != -100).tolist() for batch in loader(tmp_path, epoch=epoch)] for epoch in (0, 1)
+    )
+    assert first != second
+    steps = loader(tmp_path)
+    spawned = DataLoader(steps, batch_size=None, num_workers=1, multiprocessing_context="spawn")
+    assert listed(spawned) == listed(steps)

@@ -192,18 +192,16 @@ def test_half_precision_weights_are_widened(task, tmp_path, capsys):
     assert "to float32" in capsys.readouterr().err
 
 
-def test_a_kept_error_keeps_no_activations_and_a_retry_works(task, tmp_path):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_kept_error_keeps_no_activations_and_a_retry_works(task, tmp_path, error):
     activations = []
 
     def fail(module, inputs, output):
         if module.training:
             activations.append(weakref.ref(output))
-            raise torch.OutOfMemoryError
+            raise error
 
-    with (
-        task.model.decoder.final_layer_norm.register_forward_hook(fail),
-        pytest.raises(torch.OutOfMemoryError) as kept,
-    ):
+    with task.model.decoder.final_layer_norm.register_forward_hook(fail), pytest.raises(error) as kept:
         sl.train(task, tmp_path, steps=2)
     gc.collect()
     assert kept.value.__traceback__

@@ -251,3 +251,30 @@ def test_truncated_rows_of_joined_corpora_all_count(tiny_folder):
         translation(tiny_folder("bart"), "bart", pairs=corpus.select([0, 0]), max_length=8).report.truncated
         == 2
     )
+
+
+@pytest.mark.parametrize(("limit", "cut"), [(4, 4), (60, 0)])
+def test_validation_counts_the_outputs_that_hit_the_limit(trained, tmp_path, limit, cut):
+    options = {"pairs": PAIRS[:4], "valid": PAIRS[:4], "generation": {"max_new_tokens": limit}}
+    task = translation(trained.model_dir, "mbart50", **options)
+    run = sl.train(task, tmp_path, steps=1, lr=1e-7, precision="fp32")
+    assert run.metrics["hit_limit"] == run.outputs["hit_limit"].sum() == cut
+
+
+def test_a_typed_text_is_not_cut_to_the_length_of_the_references(trained):
+    task = translation(trained.model_dir, "mbart50", pairs=PAIRS[:4], valid=[("a", "b")])
+    source, target = max(PAIRS[:4], key=lambda pair: len(pair[1]))
+    assert len(task.tokenizer(target).input_ids) > task.describe()["generation"]["max_new_tokens"]
+    assert task.respond(source) == target
+
+
+def test_with_no_scored_rows_the_loss_picks_the_model(tiny_folder, tmp_path):
+    run = sl.train(translation(tiny_folder("t5"), valid=PAIRS[:2], scored_rows=0), tmp_path, steps=2)
+    assert "chrf" not in run.metrics and run.metrics["loss"] == run.validation["loss"].iloc[-1]
+
+
+def test_a_run_under_the_home_folder_stands_for_its_model_everywhere(trained, monkeypatch):
+    monkeypatch.setenv("HOME", str(trained.folder.parent))
+    name, (src_lang, tgt_lang) = f"~/{trained.folder.name}", LANGUAGES["mbart50"]
+    assert sl.Translator(name).translate([PAIRS[0][0]]) == [PAIRS[0][1]]
+    assert sl.Translation(name, PAIRS[:4], src_lang=src_lang, tgt_lang=tgt_lang).report.kept == 4

@@ -7,7 +7,8 @@ from transformers import AutoTokenizer
 from widget_driver import HOSTILE, Driver, Markup
 
 import seqlab as sl
-from seqlab.batching.batch import NO_LOSS, Batch, input_side
+from seqlab.batching.batch import Batch, input_side
+from seqlab.objectives.passages import NO_LOSS
 from seqlab.training.contract import Task
 from seqlab.training.report import DroppedRow, Report, TruncatedRow
 from seqlab.widgets.batch_views import Spelling
@@ -187,3 +188,11 @@ def test_guesses_come_on_request_for_the_rows_on_show(toy):
     assert f"1 b b 75% {HOSTILE} 12%" in toy.text and "img" not in dict(toy.markup.tags)
     toy.set("Row", 2)
     toy.click("Show the model's guesses", error="nothing to guess")
+
+
+def test_a_cut_in_one_direction_is_not_shown_in_another(tiny_folder):
+    corpora = {("en", "de"): [("Hund " * 60, "Hund")], ("en", "fr"): [("Dog", "Chien")]}
+    page = Driver(
+        sl.BatchViewer(sl.Translation(tiny_folder("t5"), corpora, max_length=50), batch_tokens=1000)
+    )
+    assert "1 to 2 of 2" in page.text and page.text.count("✂") == 1

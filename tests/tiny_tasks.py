@@ -9,7 +9,8 @@ from tiny_encoders import tokenizer_of
 from tiny_models import LANGUAGES, PAIRS
 
 import seqlab as sl
-from seqlab.batching.batch import NO_LOSS, Batch, input_side
+from seqlab.batching.batch import Batch, input_side
+from seqlab.objectives.passages import NO_LOSS
 from seqlab.training.contract import Task
 from seqlab.training.report import Report
 from seqlab.training.token_loss import loss_from_logits

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import seqlab as sl
-from .options import Commands, add_command, add_encoding, given
+from .options import Commands, add_command, add_encoding, given, name_or_position
 from ..corpora.paths import STRUCTURED, format_of
 from ..errors import InputError
 
@@ -91,7 +91,7 @@ def add_audit(commands: Commands) -> None:
     parser.add_argument(
         "--columns",
         nargs="+",
-        type=lambda text: int(text) if text.isdecimal() else text,
+        type=name_or_position,
         metavar="NAME",
         help="the table's own names for the texts, or their positions from 0",
     )

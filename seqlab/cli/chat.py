@@ -7,16 +7,14 @@ __all__ = ['add_chat', 'add_reply']
 
 # %% ../../nbs/cli/chat.ipynb #b2193802
 import json
-import sys
 from argparse import ArgumentTypeError, Namespace
-from pathlib import Path
 from typing import Any
 
 import seqlab as sl
-from .options import Commands, add_command, add_encoding, given
+from .options import Commands, given
+from .rewriting import add_line_command, generation_options, open_output, write_lines
 from .training import add_job
 from ..corpora.lines import read_lines
-from ..errors import InputError
 
 # %% ../../nbs/cli/chat.ipynb #2c4af416
 def _json_object(text: str) -> dict[str, Any]:
@@ -69,32 +67,20 @@ def add_chat(jobs: Commands) -> None:
 def _reply(arguments: Namespace) -> None:
     """Reply to a file that has one prompt a line."""
     prompts = list(read_lines(arguments.file, **given(arguments, "encoding")))
-    output = Path(arguments.output) if "output" in arguments else None
-    if output and (output.exists() or not output.parent.is_dir()):
-        raise InputError(f"Cannot write {output}. Give --output a new file in a folder that exists.")
-    options = given(arguments, "system", "max_new_tokens", "batch_size")
-    replies = sl.Responder(arguments.model).reply(prompts, **options)
-    if "json" in arguments:
-        pairs = zip(prompts, replies, strict=True)
-        lines = [
-            json.dumps({"prompt": asked, "completion": said}, ensure_ascii=False) for asked, said in pairs
-        ]
-    else:
-        lines = [" ".join(reply.splitlines()) for reply in replies]
-    text = "".join(f"{line}\n" for line in lines)
-    if output:
-        output.write_text(text, encoding="utf-8")
-    else:
-        sys.stdout.write(text)
+    with open_output(arguments) as output:
+        responder = sl.Responder(arguments.model, **given(arguments, "device"))
+        replies = responder.reply(prompts, **given(arguments, "system"), **generation_options(arguments))
+        if "json" in arguments:
+            rows = (
+                {"prompt": asked, "completion": said} for asked, said in zip(prompts, replies, strict=True)
+            )
+            output.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            output.flush()
+        else:
+            write_lines(output, replies)
 
 
 def add_reply(commands: Commands) -> None:
-    parser = add_command(commands, "reply", _reply)
-    parser.add_argument("model", help="a run's folder, a model's folder or a hub name")
-    parser.add_argument("file", nargs="?", default="/dev/stdin", help="one prompt a line (default: stdin)")
-    parser.add_argument("--output", help="a new file to write (default: stdout)")
+    parser = add_line_command(commands, "reply", _reply)
     parser.add_argument("--json", action="store_true", help="write JSON Lines, which keeps line breaks")
     parser.add_argument("--system", help="a system prompt for every line")
-    parser.add_argument("--max-new-tokens", type=int, help="most tokens in a reply (default: 256)")
-    parser.add_argument("--batch-size", type=int, help="prompts at a time")
-    add_encoding(parser)

@@ -12,8 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import seqlab as sl
-from .masking import READING, add_reading, as_source
-from .options import VOCABULARY, Commands, add_command, add_encoding, add_vocabulary, given
+from seqlab.cli.options import (
+    READING,
+    VOCABULARY,
+    Commands,
+    add_command,
+    add_encoding,
+    add_new_model,
+    add_reading,
+    add_vocabulary,
+    as_source,
+    given,
+)
 from .training import add_job
 from ..errors import InputError
 
@@ -102,8 +112,7 @@ def add_denoising(jobs: Commands) -> None:
     )
     add("--valid", nargs="+", metavar="PATH", help="the same, to validate on")
     add("--split", help="shares of --train for training, validation and test, as in 949,45,5")
-    add("--from-config", action="store_true", help="take only the model's config, with new weights")
-    add("--tokenizer", help="a hub name or a folder (default: the model's)")
+    add_new_model(parser)
     add_vocabulary(parser)
     add_reading(parser)
     add("--objective", help="t5 (default), t5_prefix_lm or ul2")

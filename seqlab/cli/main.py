@@ -13,13 +13,14 @@ from collections.abc import Sequence
 import seqlab as sl
 from .audit import add_audit
 from .chat import add_chat, add_reply
+from .coverage import add_coverage
 from .demo import add_demo
 from .denoising import add_denoising, add_tokenize
 from .masking import add_masked_lm, add_shards
 from .scoring import add_score
 from .summaries import add_summarization, add_summarize
-from .texts import add_coverage, add_export, add_translate
 from .training import STOPPED, add_translation
+from .translating import add_export, add_translate
 from ..errors import InputError
 
 # %% ../../nbs/cli/main.ipynb #552525fb

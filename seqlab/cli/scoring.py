@@ -8,17 +8,17 @@ __all__ = ['add_score']
 # %% ../../nbs/cli/scoring.ipynb #09543a13
 import json
 from argparse import Namespace
-from pathlib import Path
 
 import seqlab as sl
 from .options import Commands, add_command, add_encoding, given
 from ..corpora.lines import read_lines
+from ..corpora.paths import STRUCTURED, format_of
 from ..errors import InputError
 from ..notices import counted
 
 # %% ../../nbs/cli/scoring.ipynb #c77f5a2e
 def _lines(path: str, arguments: Namespace) -> list[str]:
-    if Path(path).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl"):
+    if format_of(path) in STRUCTURED:
         raise InputError(f"{path} is a table. Save the column to score as plain text, one row a line.")
     return list(read_lines(path, **given(arguments, "encoding")))
 

@@ -10,8 +10,8 @@ from argparse import Namespace
 from typing import Any
 
 import seqlab as sl
-from .options import VOCABULARY, Commands, add_vocabulary, given
-from .texts import add_rewriting, rewrite_lines
+from .options import VOCABULARY, Commands, add_vocabulary, given, name_or_position
+from .rewriting import add_rewriting, rewrite_lines
 from .training import add_job
 
 # %% ../../nbs/cli/summaries.ipynb #0e1da9a7
@@ -33,7 +33,9 @@ def add_summarization(jobs: Commands) -> None:
     parser = add_job(jobs, "summarization", _summarization)
     parser.add_argument("--train", required=True, metavar="FILE", help="a CSV, TSV or JSON Lines file")
     parser.add_argument("--valid", metavar="FILE", help="the same, to validate on")
-    parser.add_argument("--columns", nargs=2, metavar="NAME", help="default: document summary")
+    parser.add_argument(
+        "--columns", nargs=2, type=name_or_position, metavar="NAME", help="default: document summary"
+    )
     add_vocabulary(parser)
     parser.add_argument("--prefix", help="text put before each document")
     parser.add_argument("--max-length", type=int, help="most tokens in a document (default: by the model)")
@@ -45,7 +47,7 @@ def add_summarization(jobs: Commands) -> None:
 
 def _summarize(arguments: Namespace) -> None:
     """Summarise a file that has one document a line."""
-    options = given(arguments, "prefix", "max_length")
+    options = given(arguments, "prefix", "max_length", "device")
     rewrite_lines(arguments, lambda model: sl.Summarizer(model, **options).summarize)
 
 

@@ -12,7 +12,15 @@ from functools import wraps
 from typing import Any
 
 import seqlab as sl
-from .options import VOCABULARY, Commands, add_command, add_encoding, add_vocabulary, given
+from seqlab.cli.options import (
+    VOCABULARY,
+    Commands,
+    add_command,
+    add_encoding,
+    add_vocabulary,
+    given,
+    name_or_position,
+)
 from ..errors import InputError
 
 # %% ../../nbs/cli/training.ipynb #8f474b13
@@ -83,7 +91,8 @@ def _translation(arguments: Namespace) -> Any:
     def read(files: list[str]) -> Any:
         if len(files) > 2:
             raise InputError(f"A corpus is one table or two line-aligned files, not {len(files)} files.")
-        return sl.read_parallel(*files, **given(arguments, "src_lang", "tgt_lang", "columns", "encoding"))
+        options = given(arguments, "src_lang", "tgt_lang", "columns", "paired_by", "encoding")
+        return sl.read_parallel(*files, **options)
 
     pairs = read(arguments.train)
     valid = read(arguments.valid) if "valid" in arguments else None
@@ -101,7 +110,14 @@ def add_translation(jobs: Commands) -> None:
     parser.add_argument("--valid", nargs="+", metavar="FILE", help="the same, to validate on")
     parser.add_argument("--src-lang", required=True, help="the model's code for the source language")
     parser.add_argument("--tgt-lang", required=True, help="and for the target language; it may be new")
-    parser.add_argument("--columns", nargs=2, metavar="NAME", help="the table's own names for the two sides")
+    parser.add_argument(
+        "--columns",
+        nargs=2,
+        type=name_or_position,
+        metavar="NAME",
+        help="the table's own names for the two sides",
+    )
+    parser.add_argument("--paired-by", choices=["line", "key"], help="for two files (default: as they look)")
     add_vocabulary(parser)
     parser.add_argument(
         "--related",

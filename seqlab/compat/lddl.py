@@ -26,7 +26,7 @@ from .lddl_rows import Deal, shuffled
 from ..errors import InputError, require_number, require_whole_number
 from ..notices import counted, notify
 from ..objectives.masks import hide
-from ..objectives.passages import NO_LABEL, EncoderTokens, Passages
+from ..objectives.passages import NO_LOSS, EncoderTokens, Passages
 from ..shards.layout import MASK_COLUMNS, PAIR_COLUMNS, open_folder
 from ..shards.reading import Cursor, Decoder, as_passages, read_rows
 from ..shards.tokenizing import encoder_tokens, vocabulary_pieces
@@ -122,7 +122,7 @@ class _Collator:
             "token_type_ids": rows.segments,
             "attention_mask": rows.real,
             "next_sentence_labels": passages.is_random,
-            "labels": np.where(rows.labels == NO_LABEL, self.ignore_index, np.asarray(rows.labels)),
+            "labels": np.where(rows.labels == NO_LOSS, self.ignore_index, np.asarray(rows.labels)),
         }
         batch = {name: torch.from_numpy(each.astype(np.int64, copy=False)) for name, each in arrays.items()}
         return self.then(batch) if self.then else batch

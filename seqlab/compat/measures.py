@@ -61,7 +61,7 @@ def eval_rouge(
     require_whole_number("n_print", n_print, least=0)
     predictions, references = aligned(list_predictions, list_targets)
     plain_references = [list(map(_without_accented, row)) for row in references]
-    scores = rouge(map(_without_accented, predictions), plain_references, split=False)
+    scores = rouge(map(_without_accented, predictions), plain_references, split_sentences=False)
     for prediction, row in zip(predictions[:n_print], references, strict=False):
         print(*(f"Reference: {each}\n" for each in row), f"Prediction: {prediction}\n", sep="\n")
     names = ("rouge1", "rouge2", "rougeLsum", "mean-rouge")

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..batching.batch import NO_LOSS
 from .xtuner_maps import DEFAULT_IMAGE_TOKEN, Row, flag
 from ..corpora.columns import excerpt
 from ..errors import InputError, require_whole_number
+from ..objectives.passages import NO_LOSS
 
 # %% ../../nbs/compat/xtuner_tokens.ipynb #ca4fe6dd
 IGNORE_INDEX, IMAGE_TOKEN_INDEX, DEFAULT_PAD_TOKEN_INDEX = NO_LOSS, -200, 0

@@ -20,7 +20,7 @@ from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
 from pyarrow import parquet
 
-from .paths import FilePath
+from .paths import STRUCTURED, FilePath
 from .sides import Sides
 from ..errors import InputError
 from ..notices import counted, notify
@@ -86,7 +86,7 @@ def write_table(header: Sequence[str], rows: Iterable[Sequence[Any]], count: int
 def check_corpus_paths(kind: str, paths: Sequence[FilePath]) -> None:
     """Refuse `paths` if a corpus of this `kind` cannot be written to them."""
     suffixes = [Path(path).suffix.lower() for path in paths]
-    is_text = not {".jsonl", ".parquet", ".json", ".csv", ".tsv", ".xlsx", ".tmx", ".gz"} & set(suffixes)
+    is_text = (STRUCTURED | {".gz"}).isdisjoint(suffixes)
     if suffixes not in ([".jsonl"], [".parquet"]) and not (is_text and len(paths) == _TEXT_FILES.get(kind)):
         text = {"pairs": ", or two text files", "documents": " or text file"}.get(kind, " file")
         raise InputError(f"Write {kind} as one .jsonl or .parquet{text}; not {' '.join(map(str, paths))}.")

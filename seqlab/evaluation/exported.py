@@ -96,7 +96,8 @@ def export_model(
     path, device = Path(folder).expanduser().resolve(), model.device
     _check_exportable(model, path, quantization)
     try:
-        spec = _specification(model.cpu(), tokenizer)
+        # CTranslate2 scales the weights that it rounds to int8 in place.
+        spec = _specification(deepcopy(model.cpu()) if quantization == "int8" else model.cpu(), tokenizer)
         spec.validate()
         spec.optimize(quantization=quantization)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -126,14 +127,15 @@ _NO_OPTIONS = {"transformers_version", "use_cache", "early_stopping", "renormali
 
 def is_exported(source: object) -> bool:
     """Whether `source` is a folder in CTranslate2's format."""
-    return isinstance(source, str | os.PathLike) and Path(source, "model.bin").is_file()
+    return isinstance(source, str | os.PathLike) and Path(source, "model.bin").expanduser().is_file()
 
 
 class ExportedModel:
     """A folder that `export_model` wrote, loaded into CTranslate2."""
 
     def __init__(self, folder: str | os.PathLike[str], device: str | torch.device | None = None) -> None:
-        library, settings = _ctranslate2(), Path(folder, _SETTINGS)
+        folder = Path(folder).expanduser()
+        library, settings = _ctranslate2(), folder / _SETTINGS
         if not (settings / "generation_config.json").is_file():
             raise InputError(f"{folder} was not exported by seqlab. Export the original model again.")
         self.config, self.tokenizer = load_config(settings), load_tokenizer(settings)

@@ -17,12 +17,12 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from ..corpora.chat_messages import Conversation
 from ..errors import InputError, require_whole_number
-from .generation import Written, generation_settings, position_limit
+from .generation import Written, generating, generation_settings, position_limit
 from .memory import Pieces
 from .usage import recall_usage
 from ..notices import counted, notify
 from ..objectives.answers import AnswerFinder, Messages, Unclear
-from ..pretrained import ModelSource, TokenizerSource, load_model, model_folder
+from ..pretrained import ModelSource, TokenizerSource, load_model
 from ..vocab.chat_templates import render_chat
 from ..vocab.embeddings import rows_marked_in_use
 
@@ -62,7 +62,10 @@ class ChatFormat:
     def prompt_ids(self, messages: Messages, tools: Messages = ()) -> list[int]:
         """What the model is given in order to answer. The template has written any BOS already."""
         text = self.render(messages, tools, True)
-        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        # How white space is cut depends on what follows it, so it is cut as in training: before a word.
+        word = "A" if text[-1:].isspace() else ""
+        ids = self.tokenizer(text + word, add_special_tokens=False, verbose=False).input_ids
+        return ids[:-1] if word else ids
 
 # %% ../../nbs/evaluation/responder.ipynb #10e909ef
 _DEFAULT_NEW_TOKENS = 256
@@ -86,14 +89,9 @@ def _continued(model: PreTrainedModel, prompts: Sequence[list[int]], settings: A
     ids = [[settings.pad_token_id] * (width - len(row)) + row for row in prompts]
     mask = [[0] * (width - len(row)) + [1] * len(row) for row in prompts]
     inputs = {"input_ids": ids, "attention_mask": mask}
-    # Passed as the model's own: `generate` would fill any unset option of ours from the stored config.
-    stored, was_training = model.generation_config, model.training
-    model.generation_config = settings
-    try:
-        tensors = {name: torch.tensor(rows, device=model.device) for name, rows in inputs.items()}
-        return model.eval().generate(**tensors)[:, width:].tolist()
-    finally:
-        model.train(was_training).generation_config = stored
+    tensors = {name: torch.tensor(rows, device=model.device) for name, rows in inputs.items()}
+    with generating(model, settings):
+        return model.generate(**tensors)[:, width:].tolist()
 
 
 def _written(chat: ChatFormat, ids: list[int], stops: Sequence[int]) -> Written:
@@ -107,20 +105,20 @@ def _written(chat: ChatFormat, ids: list[int], stops: Sequence[int]) -> Written:
 def write_replies(
     model: PreTrainedModel,
     chat: ChatFormat,
-    prompts: Sequence[list[int]],
+    prompts: Mapping[int, list[int]],
+    options: Mapping[str, Any],
     *,
     batch_size: int = 16,
     show_progress: bool = False,
-    **options: Any,
-) -> list[Written]:
-    """What the model writes after each prompt. `options` are those of transformers' `generate`."""
+) -> dict[int, Written]:
+    """What the model writes after each numbered prompt. `options` are those of transformers' `generate`."""
     require_whole_number("batch_size", batch_size)
     settings, most = (
         reply_settings(model, chat, options),
         position_limit(model.config.get_text_config(), "target"),
     )
     wanted, stops = settings.max_new_tokens, torch.tensor(settings.eos_token_id or []).flatten().tolist()
-    order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+    order = sorted(prompts, key=lambda row: -len(prompts[row]))
     written: dict[int, Written] = {}
     pieces = Pieces(batch_size)
     with tqdm(total=len(order), unit="reply", delay=5, leave=False, disable=not show_progress) as bar:
@@ -128,7 +126,7 @@ def write_replies(
             longest = len(prompts[order[start]])
             if most and longest >= most:
                 raise InputError(
-                    f"Prompt number {order[start] + 1} has {longest:,} tokens, and the model has {most:,} "
+                    f"Prompt number {order[start]} has {longest:,} tokens, and the model has {most:,} "
                     "positions for it and the reply. Shorten it."
                 )
             settings.max_new_tokens = min(wanted, most - longest) if most else wanted
@@ -139,7 +137,7 @@ def write_replies(
             outputs = pieces.map(lambda piece: _continued(model, piece, deepcopy(settings)), batch)
             written |= {row: _written(chat, ids, stops) for row, ids in zip(rows, outputs, strict=True)}
             bar.update(len(rows))
-    return [written[row] for row in range(len(prompts))]
+    return {row: written[row] for row in prompts}
 
 # %% ../../nbs/evaluation/responder.ipynb #bcf2fb96
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -149,10 +147,11 @@ def reply_to(
     model: PreTrainedModel,
     chat: ChatFormat,
     prompts: Iterable[Prompt],
+    options: Mapping[str, Any],
     *,
     system: str | None = None,
     tools: Sequence[Mapping[str, Any]] | None = None,
-    **options: Any,
+    **pace: Any,
 ) -> list[str]:
     """The model's reply to each text or list of messages. A blank text gets a blank reply."""
     if isinstance(prompts, str | Mapping):
@@ -179,7 +178,7 @@ def reply_to(
             encoded[number] = chat.prompt_ids(row.messages, row.tools)
         except Unclear as error:
             raise row.error(f"cannot be used: {error}.") from error
-    written = dict(zip(encoded, write_replies(model, chat, list(encoded.values()), **options), strict=True))
+    written = write_replies(model, chat, encoded, options, **pace)
     if cut := [number for number, output in written.items() if output.hit_limit]:
         notify(
             f"The reply to {counted(len(cut), 'prompt')} (first, number {cut[0]}) was cut at the limit. "
@@ -204,7 +203,7 @@ class Responder:
     ) -> None:
         if isinstance(model, str | os.PathLike):
             device = device or torch.accelerator.current_accelerator(check_available=True)
-        loaded, words = load_model(model_folder(model), AutoModelForCausalLM, tokenizer)
+        loaded, words = load_model(model, AutoModelForCausalLM, tokenizer)
         if loaded.config.is_encoder_decoder or not loaded.can_generate():
             raise InputError(
                 f"Replies need a model loaded with AutoModelForCausalLM, not {type(loaded).__name__}."
@@ -229,5 +228,5 @@ class Responder:
         **options: Any,
     ) -> list[str]:
         """A reply to each text or list of messages, in order. `options` go to `generate`."""
-        options |= {"batch_size": batch_size, "show_progress": True}
-        return reply_to(self._model, self._chat, prompts, system=system, tools=tools, **options)
+        pace = {"batch_size": batch_size, "show_progress": True}
+        return reply_to(self._model, self._chat, prompts, options, system=system, tools=tools, **pace)

@@ -14,8 +14,8 @@ from importlib.metadata import version
 import numpy as np
 import regex
 
-from ..errors import InputError
-from .scores import References, Scores, aligned, check_seed
+from ..errors import InputError, require_whole_number
+from .scores import References, Scores, aligned
 from ..text.sentences import split_sentences
 
 # %% ../../nbs/evaluation/rouge.ipynb #a52789df
@@ -94,22 +94,23 @@ def rouge(
     references: References,
     *,
     stem: bool = False,
-    split: bool = True,
+    split_sentences: bool = True,
     seed: int = 0,
 ) -> Scores:
     """F-measures from 0 to 1: `rouge1`, `rouge2`, `rougeL`, `rougeLsum` and `mean-rouge`.
 
     Each row's reference is a string, or a list of which the best counts. `stem` applies the Porter stemmer
-    to ASCII words. With `split=False`, only line breaks end sentences for `rougeLsum`, as in `rouge_score`.
+    to ASCII words. With `split_sentences=False`, only line breaks end them for `rougeLsum`.
     The result also has `per_pair`, `intervals` (95%, drawn with `seed`) and `signatures`.
     """
-    check_seed(seed)
+    require_whole_number("seed", seed, least=0)
     outputs, rows = aligned(predictions, references)
-    per_pair = _per_pair(outputs, rows, stem=stem, split=split)
+    per_pair = _per_pair(outputs, rows, stem=stem, split=split_sentences)
     counts = {len(row) for row in rows}
     signature = (
         f"nrefs:{counts.pop() if len(counts) == 1 else 'var'}|tok:any-script|stem:{'yes' if stem else 'no'}"
-        f"|split:{'yes' if split else 'no'}|bs:{_RESAMPLES}|seed:{seed}|rouge_score:{version('rouge-score')}"
+        f"|split:{'yes' if split_sentences else 'no'}"
+        f"|bs:{_RESAMPLES}|seed:{seed}|rouge_score:{version('rouge-score')}"
     )
     return Scores(
         {name: float(np.mean(figures)) for name, figures in per_pair.items()},

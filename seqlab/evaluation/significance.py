@@ -13,9 +13,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError, unknown_name
+from ..errors import InputError, require_whole_number, unknown_name
 from .rouge import ROUGE_NAMES, rouge
-from .scores import References, aligned, check_seed
+from .scores import References, aligned
 from .translation_scores import by_column, sacrebleu_metrics
 
 # %% ../../nbs/evaluation/significance.ipynb #123a1b39
@@ -86,7 +86,7 @@ def paired_test(
 ) -> PairedTest:
     """A two-sided test of the gap in corpus-level `metric` between two systems' outputs for the same rows."""
     _check_metric(metric)
-    check_seed(seed)
+    require_whole_number("seed", seed, least=0)
     if not isinstance(trials, int) or trials < 1:
         raise InputError(f"trials must be a whole number, 1 or more, not {trials!r}.")
     outputs_a, rows = aligned(predictions_a, references)

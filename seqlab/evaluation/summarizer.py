@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from ..errors import InputError, require_whole_number
-from .generation import position_limit, rewrite
+from .generation import length_limit, position_limit, rewrite
 from .usage import load_for_use, recall_usage
 from ..pretrained import ModelSource, TokenizerSource
 
@@ -48,12 +47,9 @@ class Summarizer:
         self._model, self._tokenizer = load_for_use(model, tokenizer, device)
         config = self._model.config
         self._prefix = customary_prefix(config) if prefix is None else prefix
-        if max_length is None:
-            max_length = recall_usage(config, "summarization").get("max_length", longest_document(config))
-        require_whole_number("max_length", max_length, least=len(self._tokenizer(self._prefix).input_ids) + 1)
-        if (most := position_limit(config, "source")) and max_length > most:
-            raise InputError(f"max_length={max_length} is more than this model's {most} positions. Lower it.")
-        self._limit = max_length
+        trained = recall_usage(config, "summarization").get("max_length", longest_document(config))
+        least, most = len(self._tokenizer(self._prefix).input_ids) + 1, position_limit(config, "source")
+        self._limit = length_limit("max_length", max_length, most, trained, least=least)
 
     def summarize(
         self, texts: Iterable[str | list[str]], *, batch_size: int = 32, **options: Any
@@ -64,9 +60,9 @@ class Summarizer:
             self._model,
             self._tokenizer,
             texts if isinstance(texts, str) else joined,
+            options,
             prefix=self._prefix,
             limit=self._limit,
             batch_size=batch_size,
             show_progress=True,
-            **options,
         )

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..pretrained import ModelSource, TokenizerSource, load_model, model_folder
+from ..pretrained import ModelSource, TokenizerSource, load_model
 from ..vocab.embeddings import rows_marked_in_use
 
 # %% ../../nbs/evaluation/usage.ipynb #472e710c
@@ -51,7 +51,7 @@ def load_for_use(
     model: ModelSource, tokenizer: TokenizerSource | None, device: str | torch.device | None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model and tokenizer whose settings are free to change. One loaded here goes to the GPU, if any."""
-    loaded, loaded_tokenizer = load_encoder_decoder(model_folder(model), tokenizer)
+    loaded, loaded_tokenizer = load_encoder_decoder(model, tokenizer)
     if rows_marked_in_use(loaded) > len(loaded_tokenizer):
         raise InputError(
             "This model has tokens that the tokenizer lacks. Pass the extended one, as in "

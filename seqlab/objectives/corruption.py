@@ -15,7 +15,7 @@ import numpy as np
 
 from .denoisers import Denoiser, hidden_tokens, worst_case
 from .ngrams import ngram_runs
-from .passages import NO_LABEL, Flags, Ints
+from .passages import NO_LOSS, Flags, Ints
 from .spans import google_runs, prefix_runs
 
 # %% ../../nbs/objectives/corruption.ipynb #65e8eaa8
@@ -134,7 +134,7 @@ class Corruption:
     def apply(self, text: Ints, runs: Ints, kinds: Ints, edges: Sequence[int]) -> list[tuple[Padded, Padded]]:
         """The input and labels of each update."""
         marked = np.array([not each.is_prefix for each in self.denoisers])[kinds]
-        frames = self.frame, self.frame._replace(pad=NO_LABEL)
+        frames = self.frame, self.frame._replace(pad=NO_LOSS)
         return assemble(
             text,
             runs,

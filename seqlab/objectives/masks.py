@@ -13,7 +13,7 @@ from numbers import Real
 import numpy as np
 
 from ..errors import InputError, require_number
-from .passages import NO_LABEL, EncoderTokens, Flags, Framed, Ints, Passages
+from .passages import NO_LOSS, EncoderTokens, Flags, Framed, Ints, Passages
 
 # %% ../../nbs/objectives/masks.ipynb #dda928a6
 def _choose(candidates: Flags, counts: Ints, random: np.random.Generator, word_starts: Flags | None) -> Flags:
@@ -39,7 +39,7 @@ def hide(
     rows: Framed, chosen: Flags, tokens: EncoderTokens, shares: tuple[float, ...], random: np.random.Generator
 ) -> Framed:
     """`rows` with labels where `chosen`, and those tokens masked, replaced or kept in these `shares`."""
-    places, ids, labels = np.flatnonzero(chosen), rows.ids.copy(), np.full(rows.ids.shape, NO_LABEL)
+    places, ids, labels = np.flatnonzero(chosen), rows.ids.copy(), np.full(rows.ids.shape, NO_LOSS)
     fate = random.random(len(places))
     labels.ravel()[places] = ids.take(places)
     ids.ravel()[places.compress(fate < shares[0])] = tokens.mask

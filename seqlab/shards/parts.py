@@ -29,7 +29,7 @@ from ..corpora.documents import Document
 from ..errors import InputError, require_number, require_whole_number
 from ..objectives.masks import Masking
 from ..objectives.next_sentence import sentence_pairs
-from ..objectives.passages import NO_LABEL, EncoderTokens, Flags, Ints, Passages, single_passages
+from ..objectives.passages import NO_LOSS, EncoderTokens, Flags, Ints, Passages, single_passages
 from ..pretrained import load_tokenizer
 from .layout import MASK_COLUMNS
 from .reading import Cursor, as_lists
@@ -119,9 +119,9 @@ def _block(
             rows, tokens, random, np.rint(rows.lengths * recipe.masking.rate).astype(np.int64)
         )
         labels = np.asarray(rows.labels)
-        positions = (np.flatnonzero(row).astype("<u2") for row in labels != NO_LABEL)
+        positions = (np.flatnonzero(row).astype("<u2") for row in labels != NO_LOSS)
         columns[MASK_COLUMNS[0]] = pa.array([_npy_header(len(each)) + each.tobytes() for each in positions])
-        columns[MASK_COLUMNS[1]] = stored(labels, labels != NO_LABEL)[1]
+        columns[MASK_COLUMNS[1]] = stored(labels, labels != NO_LOSS)[1]
     if recipe.bin_size:
         columns["bin_id"] = (rows.lengths - 1) // recipe.bin_size
     columns["A_ids"], columns["A"] = stored(rows.ids, rows.in_first)

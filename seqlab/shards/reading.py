@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import InputError
-from ..objectives.passages import NO_LABEL, Ids, Ints, Passages
+from ..objectives.passages import NO_LOSS, Ids, Ints, Passages
 from seqlab.shards.layout import (
     ID_COLUMNS,
     MASK_COLUMNS,
@@ -211,6 +211,6 @@ def as_passages(table: pa.Table) -> Passages:
         counts, positions = _unlisted(table["positions"])
         rows = np.repeat(np.arange(len(table)), counts)
         starts = np.where(positions <= first[rows], spans[rows, 0] - 1, spans[rows, 2] - first[rows] - 2)
-        labels = np.full(len(ids), NO_LABEL, dtype=np.int32)
+        labels = np.full(len(ids), NO_LOSS, dtype=np.int32)
         labels[starts + positions] = _unlisted(table["labels"])[1]
     return Passages(ids, spans, table["is_random"].to_numpy(), table["line"].to_numpy(), labels)

@@ -18,7 +18,7 @@ from datasets import Dataset
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
-from ..batching.batch import NO_LOSS, Batch
+from ..batching.batch import Batch
 from ..batching.block_attention import BlockAttention
 from ..batching.isolation import isolating_arguments, require_causal, why_not_isolated
 from ..batching.packing import PackedPlan, best_fit, plan_packed
@@ -28,15 +28,16 @@ from ..corpora.chat_messages import as_json
 from ..corpora.conversations import as_conversations, stored_rows, unstored
 from ..corpora.sources import Source
 from ..errors import InputError, require_whole_number, unknown_name
-from ..evaluation.generation import position_limit
+from ..evaluation.generation import length_limit, position_limit
 from ..evaluation.responder import ChatFormat, reply_settings, reply_to, write_replies
 from ..evaluation.usage import remember_usage
-from ..notices import notify
 from ..objectives.answers import Unclear
 from ..objectives.chat_labels import LOSS_RULES, ROLE_NAMES
+from ..objectives.passages import NO_LOSS
 from ..pretrained import ModelSource, TokenizerSource, load_model
 from .chat_rows import ChatRows
 from ..training.contract import Inputs, Output, Task, TokenLoss
+from ..training.memory import recomputes
 from ..training.optimizers import default_lr
 from ..training.token_loss import Loss
 from ..vocab.chat_templates import with_template
@@ -48,12 +49,13 @@ _HIGHEST_LR = 1e-4  # small models have large weights, and would get a rate at w
 _SAMPLE_TOKENS = 64
 
 
-def _check_options(loss: str, too_long: str, scored_rows: int, template_options: Any) -> None:
+def _check_options(loss: str, too_long: str, scored_rows: int | None, template_options: Any) -> None:
     if loss not in LOSS_RULES:
         raise unknown_name("loss", loss, LOSS_RULES)
     if too_long not in ("cut", "drop"):
         raise unknown_name("too_long", too_long, ("cut", "drop"))
-    require_whole_number("scored_rows", scored_rows, least=0)
+    if scored_rows is not None:
+        require_whole_number("scored_rows", scored_rows, least=0)
     try:
         json.dumps({**template_options})
     except TypeError:
@@ -73,7 +75,7 @@ class Chat(Task):
     too_long: "cut" keeps the first `max_length` tokens of a longer conversation, and "drop" leaves it out.
     pack: whether several conversations share a row.
     drop_refused: whether rows with images or uncertain labels are dropped and counted, instead of refused.
-    scored_rows: how many validation rows get a written reply, to be read beside the reference.
+    scored_rows: how many validation rows get a reply, to be read beside the reference, or None for all.
     generation: options of transformers' `generate`, for those replies and for the saved model.
     cache: whether prepared rows are kept on disk for the next time.
     """
@@ -92,24 +94,18 @@ class Chat(Task):
         too_long: str = "cut",
         pack: bool = True,
         drop_refused: bool = False,
-        scored_rows: int = 4,
+        scored_rows: int | None = 4,
         generation: Mapping[str, Any] | None = None,
         cache: bool = True,
     ) -> None:
         _check_options(loss, too_long, scored_rows, template_options or {})
-        if max_length is not None:
-            require_whole_number("max_length", max_length, least=2)
         train, held_out = as_conversations(conversations), None if valid is None else as_conversations(valid)
         self.model, stock = load_model(model, AutoModelForCausalLM, tokenizer)
         require_causal(self.model)
-        self._most = position_limit(self.model.config.get_text_config(), "target")
-        if max_length and self._most and max_length > self._most:
-            raise InputError(
-                f"max_length={max_length} is more than this model's {self._most} positions. Lower it."
-            )
-        self._width = int(max_length or min(_DEFAULT_LENGTH, self._most or _DEFAULT_LENGTH))
+        most = position_limit(self.model.config.get_text_config(), "target")
+        self._width = length_limit("max_length", max_length, most, _DEFAULT_LENGTH, least=2)
         added = self._set_template(stock, template, template_options or {})
-        self._generation, self._too_long = dict(generation or {}), too_long
+        self._generation, self._too_long, self._loss = dict(generation or {}), too_long, loss
         reply_settings(self.model, self._chat, self._generation)
 
         options: dict[str, Any] = {"loss": loss, "max_length": self._width, "too_long": too_long}
@@ -122,8 +118,7 @@ class Chat(Task):
         self._scored = self._samples(held_out, scored_rows)
         self.scored_rows, self.default_lr = len(self._scored), min(_HIGHEST_LR, default_lr(self.model))
         self._remember()
-        if self.report._remarks() or (self.report.valid and self.report.valid._remarks()):
-            notify("\n".join(self.report._summary()))
+        self.report._announce()
 
     def _set_template(self, stock: Any, template: str | None, options: Mapping[str, Any]) -> list[str]:
         """Set the tokenizer and its format, and give the tokens that it gained."""
@@ -160,9 +155,9 @@ class Chat(Task):
             rows = np.bincount(best_fit(lengths, width), lengths)
             self.report.fill = float(rows.sum() / np.maximum(rows, width).sum())
 
-    def _samples(self, valid: Dataset | None, most: int) -> list[tuple[list[int], Output]]:
+    def _samples(self, valid: Dataset | None, most: int | None) -> list[tuple[list[int], Output]]:
         """For some validation rows, the prompt of the last answer, and an output to be filled in."""
-        if valid is None or self._valid is None or not most:
+        if valid is None or self._valid is None or most == 0:
             return []
         chosen = np.sort(
             np.random.default_rng(0).permutation(self._valid.numbers[self._valid.lengths < self._width])[
@@ -249,8 +244,7 @@ class Chat(Task):
         )
         given = {name: value for name, value in self._isolated(inputs).items() if name not in left_out}
         # A GPU is better off with one large call, and layers that are recomputed would not be split again.
-        recomputes = any(getattr(each, "gradient_checkpointing", False) for each in self.model.modules())
-        in_blocks = self._packs and following.is_cpu and not recomputes
+        in_blocks = self._packs and following.is_cpu and not recomputes(self.model)
         with BlockAttention(inputs["position_ids"]) if in_blocks else nullcontext():
             return {"token": token_loss(given, following)[0]}
 
@@ -260,7 +254,8 @@ class Chat(Task):
     def predict(self, rows: Sequence[int]) -> list[Output]:
         chosen = [self._scored[row] for row in rows]
         options: dict[str, Any] = {"max_new_tokens": _SAMPLE_TOKENS} | self._generation
-        written = write_replies(self.model, self._chat, [ids for ids, _ in chosen], **options)
+        prompts = {number: ids for number, (ids, _) in enumerate(chosen, 1)}
+        written = write_replies(self.model, self._chat, prompts, options).values()
         return [
             output._replace(prediction=text, hit_limit=cut)
             for (_, output), (text, cut) in zip(chosen, written, strict=True)
@@ -268,11 +263,13 @@ class Chat(Task):
 
     def respond(self, text: str) -> str:
         self.activate()
-        return reply_to(self.model, self._chat, [text])[0]
+        return reply_to(self.model, self._chat, [text], {})[0]
 
     def describe(self) -> dict[str, Any]:
         return {
             "length limits": self.report.limits,
+            "loss": self._loss,
+            "template options": self._chat.options,
             "too long": self._too_long,
             "packed": self._packs,
             "tokens added": self.report.tokens_added,

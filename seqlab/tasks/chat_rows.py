@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from xxhash import xxh3_128
 
 from .. import __version__
-from ..batching.batch import NO_LOSS, Batch, Side
+from ..batching.batch import Batch, Side
 from ..batching.packing import restarted_positions
 from ..batching.row_cache import cached_rows
 from ..batching.rows import Ints, RowWriter
@@ -29,6 +29,7 @@ from ..evaluation.responder import ChatFormat
 from ..notices import counted
 from ..objectives.answers import Located, Unclear
 from ..objectives.chat_labels import PADDING, ROLE_SHIFT, TARGET, tag_tokens, taught_messages, untag
+from ..objectives.passages import NO_LOSS
 from ..training.report import DroppedRow, Report, TruncatedRow
 
 # %% ../../nbs/tasks/chat_rows.ipynb #a645a539

@@ -23,7 +23,6 @@ from ..batching.rows import Ints
 from ..errors import InputError, require_whole_number
 from ..evaluation.generation import source_side
 from ..evaluation.usage import load_encoder_decoder
-from ..notices import notify
 from ..objectives.denoisers import HIGHEST_RATE, Fit, Mixture, choose_denoisers
 from ..pretrained import ModelSource, TokenizerSource
 from seqlab.tasks.denoising_models import (
@@ -42,6 +41,7 @@ from .encoders import pretraining_lr
 from .filling import fill_gaps
 from .vocabulary import Vocabulary
 from ..training.contract import Dial, Task
+from ..vocab.embeddings import freeze_unsaved
 from ..vocab.languages import decoder_inputs
 from ..vocab.sentinels import with_markers
 
@@ -118,9 +118,7 @@ class Denoising(Task):
         self.tokenizer = with_markers(self.tokenizer, markers, loaded)
         self.model = new_model(config, self.tokenizer, seed) if loaded is None else loaded
         self.default_lr = pretraining_lr(self.model) if loaded is None else None
-        for name, weights in self.model.named_parameters():
-            if name in (self.model._keys_to_ignore_on_save or ()):
-                weights.requires_grad_(False)  # Marian's sinusoids are not saved, so they must not learn
+        freeze_unsaved(self.model)
 
         self.report.tokens_added = added + self.tokenizer.convert_ids_to_tokens(
             list(range(size, len(self.tokenizer)))
@@ -131,8 +129,7 @@ class Denoising(Task):
         self.default_batch_tokens = default_batch_tokens(
             self._train.tokens, max(1, self._train.tokens // row_tokens)
         )
-        if self.report._remarks() or (self.report.valid and self.report.valid._remarks()):
-            notify("\n".join(self.report._summary()))
+        self.report._announce()
 
     def _read(self, *corpora: Sequence[Any], split: str | None) -> None:
         """Tokenize and split the corpora, and start the report."""

@@ -9,7 +9,6 @@ __all__ = ['text_frame', 'tokenizer_for', 'new_model', 'check_model', 'Limits', 
 # %% ../../nbs/tasks/denoising_models.ipynb #5e826c6f
 from bisect import bisect_right
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +28,8 @@ from ..objectives.denoisers import Denoiser, Fit, fit_window
 from ..objectives.ngrams import word_starts
 from ..pretrained import TokenizerSource, load_tokenizer
 from ..shards.tokenizing import vocabulary_pieces
-from ..vocab.embeddings import catch_up_embeddings, mark_rows_in_use
+from .encoders import sized_for
+from ..vocab.embeddings import mark_rows_in_use, require_rows
 from ..vocab.encoding import encode_texts, special_ends
 from ..vocab.sentinels import marker_id, sentinel_names
 
@@ -56,14 +56,9 @@ def tokenizer_for(config: PreTrainedConfig, tokenizer: TokenizerSource | None) -
     return load_tokenizer(config.name_or_path if tokenizer is None else tokenizer)
 
 
-_MOST_SPARE_ROWS = 128
-
-
 def new_model(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, seed: int) -> PreTrainedModel:
     """A model with new weights, and with the vocabulary size and special ids of `tokenizer`."""
-    config, frame = deepcopy(config), text_frame(tokenizer)
-    if not 0 <= config.vocab_size - len(tokenizer) < _MOST_SPARE_ROWS:
-        config.vocab_size = len(tokenizer)
+    config, frame = sized_for(config, tokenizer), text_frame(tokenizer)
     if hasattr(config, "decoder_vocab_size"):
         config.decoder_vocab_size = config.vocab_size
     config.pad_token_id, config.eos_token_id = frame.pad, frame.trailing[0]
@@ -85,13 +80,8 @@ def new_model(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, seed
 
 def check_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuse a pretrained model that does not go with `tokenizer`, and fill in what its config lacks."""
-    catch_up_embeddings(model, tokenizer)
-    config, rows = model.config, model.get_input_embeddings().num_embeddings
-    if len(tokenizer) - (tokenizer.mask_token_id == rows) > rows:  # bart-large-cnn has no row for its mask
-        raise InputError(
-            f"The tokenizer has {len(tokenizer)} tokens and the model only {rows} embeddings. "
-            "Pass model= to extend_tokenizer, so that both grow."
-        )
+    require_rows(model, tokenizer)
+    config = model.config
     if getattr(config, "decoder_start_token_id", None) is None and config.model_type not in (
         "mbart",
         "plbart",

@@ -94,7 +94,8 @@ def open_splits(documents: Any, valid: Any, split: str | None) -> tuple[list[Ope
     if isinstance(documents, Mapping):
         if valid is not None or split is not None:
             raise InputError("These sources are given by split already. Leave out valid= and split=.")
-        documents, valid, _ = sources_by_split(documents)
+        named = {"validation" if name == "valid" else name: each for name, each in documents.items()}
+        documents, valid, _ = sources_by_split(named)  # which has NeMo's names, and not those of `sl.split`
     if split is not None:
         split_shares(split)
         if valid is not None:

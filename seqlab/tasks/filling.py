@@ -14,6 +14,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
+from ..evaluation.generation import generating
 from ..objectives.corruption import Corruption
 from ..vocab.encoding import decode_texts, encode_texts, special_ends
 
@@ -72,15 +73,8 @@ def fill_gaps(
         pad_token_id=frame.pad,
     )
     inputs, begun = (torch.tensor([ids], device=model.device) for ids in (source, opening))
-    # The model's own settings, such as a summariser's least length, would fill any that are unset here.
-    stored, was_training, model.generation_config = model.generation_config, model.training, settings
-    try:
-        written = model.eval().generate(
-            inputs, attention_mask=torch.ones_like(inputs), decoder_input_ids=begun
-        )
-    finally:
-        model.generation_config = stored
-        model.train(was_training)
+    with generating(model, settings):
+        written = model.generate(inputs, attention_mask=torch.ones_like(inputs), decoder_input_ids=begun)
     spans: list[list[int]] = [[]]
     sentinels = set(corruption.sentinels.tolist())
     for index in written[0, len(opening) :].tolist():

@@ -18,15 +18,14 @@ from datasets import Dataset
 from numpy.typing import NDArray
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..batching.batch import NO_LOSS, Batch, input_side
+from ..batching.batch import Batch, input_side
 from ..batching.plans import default_batch_tokens
 from ..batching.rows import Ints
 from ..corpora.documents import read_documents
 from ..corpora.sources import Source
 from ..errors import InputError, require_whole_number
-from ..notices import notify
 from ..objectives.masks import Masking
-from ..objectives.passages import Passages
+from ..objectives.passages import NO_LOSS, Passages
 from ..pretrained import ModelSource, TokenizerSource, load_tokenizer
 from ..shards.layout import TOKENIZER, ShardFolder, is_shard_folder, open_folder
 from ..shards.tokenizing import encoder_tokens, vocabulary_pieces
@@ -154,8 +153,7 @@ class MaskedLM(Task):
             self.report.notes.append("The tokenizer is not extended, as the validation shards are tokenized.")
         rows = self._train.rows
         self.default_batch_tokens = default_batch_tokens(int(rows * self._train.mean_length), rows)
-        if self.report._remarks() or (self.report.valid and self.report.valid._remarks()):
-            notify("\n".join(self.report._summary()))
+        self.report._announce()
 
     def _load(
         self,

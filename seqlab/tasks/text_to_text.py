@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from datasets import Dataset
 
-from ..batching.batch import NO_LOSS, Batch, Side
+from ..batching.batch import Batch, Side
 from ..batching.plans import default_batch_tokens, plan_epoch
 from ..batching.rows import Ints
 from ..errors import InputError, require_whole_number
@@ -23,18 +23,20 @@ from seqlab.evaluation.generation import (
     Written,
     generate,
     generation_settings,
+    length_limit,
     position_limit,
     rewrite,
     source_side,
 )
 from ..evaluation.usage import remember_usage
-from ..notices import counted, notify
+from ..notices import counted
+from ..objectives.passages import NO_LOSS
 from .mixing import joined, quotas, sampled_rows
 from .pairs import EncodedPairs, Pair, ReadPair, encode_pairs, read_pairs
 from .vocabulary import Vocabulary
 from ..text.preparation import prepare_text
 from ..training.contract import Output, Task
-from ..vocab.embeddings import catch_up_embeddings
+from ..vocab.embeddings import freeze_unsaved, require_rows
 from ..vocab.languages import decoder_inputs
 
 # %% ../../nbs/tasks/text_to_text.ipynb #daa53fdf
@@ -75,13 +77,7 @@ class TextToText(Task):
         return added
 
     def _limit(self, side: str, option: str, asked: int | None, default: int = _DEFAULT_LIMIT) -> int:
-        most = position_limit(self.model.config, side)
-        if asked is None:
-            return min(default, most or default)
-        require_whole_number(option, asked)
-        if most and asked > most:
-            raise InputError(f"{option}={asked} is more than this model's {most} positions. Lower it.")
-        return int(asked)
+        return length_limit(option, asked, position_limit(self.model.config, side), default)
 
     def _encode_split(self, split: str, limits: dict[str, int]) -> tuple[EncodedPairs, Ints]:
         """The rows of all parts, and the number of the part that each is from."""
@@ -108,17 +104,8 @@ class TextToText(Task):
 
     def _encode(self, limits: dict[str, int], added: list[str]) -> None:
         """Tokenize the corpora and fill in the report."""
-        catch_up_embeddings(self.model, self.tokenizer)
-        rows = self.model.get_input_embeddings().num_embeddings
-        # bart-large-cnn has no row for its last token, the mask, which no text is given.
-        if len(self.tokenizer) - (self.tokenizer.mask_token_id == rows) > rows:
-            raise InputError(
-                f"The tokenizer has {len(self.tokenizer)} tokens and the model only {rows} embeddings. "
-                "Pass model= to extend_tokenizer, so that both grow."
-            )
-        for name, weights in self.model.named_parameters():
-            if name in (self.model._keys_to_ignore_on_save or ()):
-                weights.requires_grad_(False)  # Marian's sinusoids are not saved, so they must not learn
+        require_rows(self.model, self.tokenizer)
+        freeze_unsaved(self.model)
         self._train, self._train_parts = self._encode_split("train", limits)
         self._valid: EncodedPairs | None = None
         if any(part.valid is not None for part in self._parts):
@@ -129,8 +116,7 @@ class TextToText(Task):
         self.default_batch_tokens = default_batch_tokens(int(self._train.lengths.sum()), self.report.kept)
         # Without this, plain transformers would stop writing after 20 tokens.
         self.model.generation_config.update(max_length=limits["target"] + 1, max_new_tokens=None)
-        if self.report._remarks() or (self.report.valid and self.report.valid._remarks()):
-            notify("\n".join(self.report._summary()))
+        self.report._announce()
 
     def _shares(self) -> Iterator[str]:
         sizes = np.bincount(self._train_parts)
@@ -140,13 +126,15 @@ class TextToText(Task):
 
     def _choose_scored(self, most: int | None, generation: Mapping[str, Any] | None) -> None:
         """Settle which validation rows of each part are written for, and how."""
-        self._generation = dict(generation or {})
+        self._asked_generation, self._generation = dict(generation or {}), dict(generation or {})
         generation_settings(self.model, self._generation)
         self._scored: list[tuple[int, Pair]] = []
-        if self._valid is None:
-            return
         if most is not None:
-            require_whole_number("scored_rows", most)
+            require_whole_number("scored_rows", most, least=0)
+        if most == 0:
+            self.best_by = "loss"
+        if self._valid is None or most == 0:
+            return
         sources, targets = self._valid.lengths.T
         for number, part in enumerate(self._parts):
             if part.valid is not None:
@@ -234,8 +222,9 @@ class TextToText(Task):
 
     def respond(self, text: str) -> str:
         self.activate()
-        options = {"prefix": self._parts[0].prefix, "moses": self._moses, **self._generation}
-        return rewrite(self.model, self.tokenizer, [text], limit=self.report.limits["source"], **options)[0]
+        reading: dict[str, Any] = {"prefix": self._parts[0].prefix, "moses": self._moses}
+        reading["limit"] = self.report.limits["source"]
+        return rewrite(self.model, self.tokenizer, [text], self._asked_generation, **reading)[0]
 
     def describe(self) -> dict[str, Any]:
         return {

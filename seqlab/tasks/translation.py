@@ -124,7 +124,7 @@ class Translation(TextToText):
     related: for a new language's code, a known code whose embedding it starts from.
     temperature: above 1, small directions are drawn more often than their share.
     prefix, moses: text put before each source, and Moses punctuation; each defaults to the family's custom.
-    max_length, max_target_length: the most tokens in a source and in a target; by default 512.
+    max_length, max_target_length: the most tokens in a source (by default 512) and in a target (the same).
     scored_rows: how many validation rows of a direction are translated for chrF++ and BLEU, or None for all.
     generation: options of transformers' `generate` for those translations, such as `num_beams`.
     """
@@ -164,9 +164,10 @@ class Translation(TextToText):
         parts = {each: self._part(each, corpora[each], dev[each], sides[each]) for each in corpora}
         _check_reversed(parts)
         self.model, self.tokenizer = load_encoder_decoder(model, tokenizer)
+        target_length = max_length if max_target_length is None else max_target_length
         limits = {
             "source": self._limit("source", "max_length", max_length),
-            "target": self._limit("target", "max_target_length", max_target_length or max_length),
+            "target": self._limit("target", "max_target_length", target_length),
         }
         self._directions = [
             resolve_direction(self.model.config, self.tokenizer, *languages, prefix=text, moses=moses)

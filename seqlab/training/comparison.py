@@ -139,13 +139,13 @@ class Comparison:
                     break
         return pd.DataFrame(tests, columns=["run", "baseline", "metric", "rows", "difference", "p_value"])
 
-    def best(self, count: int = 5, *, run: str | None = None) -> pd.DataFrame:
-        """The `count` outputs with the highest scores, of one `run` or of each, beside their references."""
-        return self._extremes(count, run, lowest=False)
+    def best(self, n: int = 5, *, run: str | None = None) -> pd.DataFrame:
+        """The `n` outputs with the highest scores, of one `run` or of each, beside their references."""
+        return self._extremes(n, run, lowest=False)
 
-    def worst(self, count: int = 5, *, run: str | None = None) -> pd.DataFrame:
-        """The `count` outputs with the lowest scores, of one `run` or of each, beside their references."""
-        return self._extremes(count, run, lowest=True)
+    def worst(self, n: int = 5, *, run: str | None = None) -> pd.DataFrame:
+        """The `n` outputs with the lowest scores, of one `run` or of each, beside their references."""
+        return self._extremes(n, run, lowest=True)
 
     @cached_property
     def _scored(self) -> dict[str, pd.DataFrame]:
@@ -156,8 +156,8 @@ class Comparison:
             for name, rows in self._outputs.items()
         }
 
-    def _extremes(self, count: int, run: str | None, *, lowest: bool) -> pd.DataFrame:
-        require_whole_number("count", count)
+    def _extremes(self, n: int, run: str | None, *, lowest: bool) -> pd.DataFrame:
+        require_whole_number("n", n)
         if run is not None and run not in self._runs:
             raise unknown_name("run", run, self._runs)
         chosen = [rows for name, rows in self._scored.items() if run in (None, name)]
@@ -165,7 +165,7 @@ class Comparison:
             raise InputError(
                 "There are no outputs to show. A run stores them if its task writes for valid= rows."
             )
-        ranked = [rows.sort_values(["score", "line"], ascending=[lowest, True])[:count] for rows in chosen]
+        ranked = [rows.sort_values(["score", "line"], ascending=[lowest, True])[:n] for rows in chosen]
         return pd.concat(ranked, ignore_index=True)[
             ["run", "line", "score", "source", "prediction", "references"]
         ]

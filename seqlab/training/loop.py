@@ -19,7 +19,7 @@ from typing import Any
 from ..errors import InputError
 from ..notices import notify
 from .checkpoints import Place, checkpoints_in
-from .contract import Task
+from .contract import Task, require_task
 from .devices import only_trainer, processes
 from .launch import check_devices, launch
 from .lending import on_the_host, take_weights, widen
@@ -159,10 +159,7 @@ def run_training(
     progress: Progress | None = None,
 ) -> Run:
     """`train`, for a front end that brings its own display and its own way to stop."""
-    if not isinstance(task, Task):
-        raise InputError(
-            f"train takes a task, such as sl.Translation(model, pairs, ...), not {type(task).__name__}."
-        )
+    require_task("train", task)
     path, present = Path(folder).expanduser().absolute(), processes().num_processes
     if present > 1 and request.devices not in (None, present):
         raise InputError(

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..batching.batch import NO_LOSS, Batch
+from ..batching.batch import Batch
 from ..evaluation.memory import is_out_of_memory
 from ..notices import notify
+from ..objectives.passages import NO_LOSS
 from .contract import Inputs, Task
 from .token_loss import Loss, loss_from_hidden, loss_from_logits
 

@@ -25,7 +25,7 @@ from ..errors import InputError, require_number, require_whole_number, unknown_n
 from ..markup import as_html, headline
 from ..notices import counted
 from ..plots import Plot, label, new_plot
-from .contract import Task
+from .contract import Task, require_task
 from .devices import only_trainer, processes
 from .ranks import anyone, as_a_team
 from .settings import Request, resolve
@@ -163,10 +163,7 @@ def find_lr(
     `options` are those of `train` that shape one update, such as `optimizer` and `batch_tokens`. Like a new
     run, the sweep starts from the task's initial weights. An interrupt ends it with the result so far.
     """
-    if not isinstance(task, Task):
-        raise InputError(
-            f"find_lr takes a task, such as sl.Translation(model, pairs, ...), not {type(task).__name__}."
-        )
+    require_task("find_lr", task)
     require_whole_number("steps", steps, least=2)
     require_number("lr_start", lr_start)
     require_number("lr_end", lr_end)

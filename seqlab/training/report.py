@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..batching.rows import Ints
 from ..markup import as_html, headline, table, visible
-from ..notices import counted
+from ..notices import counted, notify
 
 # %% ../../nbs/training/report.ipynb #78d242ef
 class DroppedRow(NamedTuple):
@@ -84,6 +84,10 @@ class Report:
         lines = [f"{corpus}: kept {self.kept:,} of {counted(self.read, 'row')}.{packed}"]
         lines += [f"  {remark}" for remark in self._remarks()]
         return lines + (self.valid._summary("Validation") if self.valid else [])
+
+    def _announce(self) -> None:
+        if self._remarks() or (self.valid and self.valid._remarks()):
+            notify("\n".join(self._summary()))
 
     def _additions(self) -> list[str]:
         shown = _some([visible(token) for token in self.tokens_added], 40)

@@ -15,7 +15,7 @@ from accelerate.utils import parse_flag_from_env
 from ..errors import InputError, require_number, require_whole_number, unknown_name
 from .adapters import lora_options
 from .contract import Task
-from .devices import PRECISIONS, automatic_precision, hardware, processes
+from .devices import PRECISIONS, Hardware, automatic_precision, hardware, processes
 from .optimizers import OPTIMIZERS, Groups, OptimizerFactory, default_lr, embedding_scales
 from .schedules import SCHEDULE_OPTIONS, Schedule, schedule
 from .trackers import chosen_trackers
@@ -129,6 +129,7 @@ class Settings:
 # %% ../../nbs/training/settings.ipynb #827b1b0b
 _DEFAULT_EPOCHS = 3
 _DEFAULT_WARMUP = 0.1
+_STATES_IN_A_PASS = 18_000_000  # with all else that the layers keep, about 2 GB
 _RELATIVE_LR = 1e-2  # for rms-adamw, whose rate is a share of each tensor's size
 
 
@@ -183,6 +184,15 @@ def _embedding_scales(task: Task, request: Request, stored: Mapping[str, Any]) -
     return (stored.get("embedding_scales") or embedding_scales(task.model)) if wanted else {}
 
 
+def _default_pass(task: Task, device: Hardware) -> int:
+    """A GPU needs a large micro-batch. A CPU gains nothing from one, so a larger model gets fewer tokens."""
+    if device.kind != "cpu":
+        return 8192
+    config = task.model.config.get_text_config()
+    states_a_token = getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
+    return min(2560, max(1024, _STATES_IN_A_PASS // states_a_token // 256 * 256))
+
+
 def resolve(task: Task, request: Request, stored: Mapping[str, Any] | None = None) -> Settings:
     """Fill the gaps in `request`, from the `stored` settings of the run that is being resumed, if any."""
     stored = stored or {}
@@ -220,8 +230,7 @@ def resolve(task: Task, request: Request, stored: Mapping[str, Any] | None = Non
         embedding_scales=_embedding_scales(task, request, stored),
         clip_norm=request.clip_norm or None,
         batch_tokens=batch_tokens,
-        # A CPU gains nothing from a large micro-batch, and a GPU needs one.
-        micro_batch_tokens=choose("micro_batch_tokens", 2560 if device.kind == "cpu" else 8192),
+        micro_batch_tokens=choose("micro_batch_tokens", _default_pass(task, device)),
         precision=choose("precision", automatic_precision(task.model.config, device)),
         eval_every=choose("eval_every", min(1000, max(10, -(-steps // 4)))),
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..batching.batch import NO_LOSS
+from ..objectives.passages import NO_LOSS
 
 # %% ../../nbs/training/token_loss.ipynb #b31e8037
 class Loss(NamedTuple):

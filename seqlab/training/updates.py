@@ -28,17 +28,8 @@ from .checkpoints import changing_tensors
 from .contract import Task
 from .devices import accelerator_for
 from .dropout import FastDropout
-from seqlab.training.lending import (
-    adapting,
-    memory_use,
-    recompute,
-    recomputes,
-    replaced_model,
-    smaller,
-    tidy_errors,
-    too_long,
-    widen,
-)
+from .lending import adapting, replaced_model, widen
+from .memory import memory_use, recompute, recomputes, smaller, tidy_errors, too_long
 from .objective import Objective, low_memory_loss_is_exact
 from .optimizers import OPTIMIZERS, rate_groups, set_rate
 from .ranks import gather, in_lockstep

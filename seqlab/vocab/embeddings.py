@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STOCK_SIZE', 'ORIGINS', 'token_tensors', 'record_size', 'grow_embeddings', 'token_origins', 'mark_rows_in_use',
-           'rows_marked_in_use', 'rows_in_use', 'catch_up_embeddings']
+           'rows_marked_in_use', 'rows_in_use', 'catch_up_embeddings', 'require_rows', 'freeze_unsaved']
 
 # %% ../../nbs/vocab/embeddings.ipynb #4eb4543a
 import json
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..errors import InputError
 from ..notices import counted, notify
 
 # %% ../../nbs/vocab/embeddings.ipynb #23dde3c8
@@ -117,3 +118,21 @@ def catch_up_embeddings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBa
         notify(
             f"Gave the model rows for the {counted(len(rowless), 'token')} added to this tokenizer earlier."
         )
+
+
+def require_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Catch up with `tokenizer`, and refuse it if it still has tokens without a row."""
+    catch_up_embeddings(model, tokenizer)
+    rows = model.get_input_embeddings().num_embeddings
+    if len(tokenizer) - (tokenizer.mask_token_id == rows) > rows:  # bart-large-cnn has no row for its mask
+        raise InputError(
+            f"The tokenizer has {len(tokenizer)} tokens and the model only {rows} embeddings. "
+            "Pass model= to extend_tokenizer, so that both grow."
+        )
+
+
+def freeze_unsaved(model: PreTrainedModel) -> None:
+    """Marian's position embeddings are not saved, so they must not learn."""
+    for name, weights in model.named_parameters():
+        if name in (model._keys_to_ignore_on_save or ()):
+            weights.requires_grad_(False)

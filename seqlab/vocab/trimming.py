@@ -26,6 +26,7 @@ from seqlab.vocab.embeddings import (
     catch_up_embeddings,
     mark_rows_in_use,
     record_size,
+    rows_in_use,
     token_tensors,
 )
 from .kept_tokens import needed_tokens
@@ -83,7 +84,9 @@ def trim_vocabulary(
     `texts` is read once: a string, strings, pairs or a dataset. Put any prefix of the model's among them.
     """
     model, full = load_any_model(model, tokenizer)
-    catch_up_embeddings(model, full)
+    if rows_in_use(model, full) < len(full):  # the tokenizer was extended without it
+        model = deepcopy(model)
+        catch_up_embeddings(model, full)
     stock_size, kind, full = full.init_kwargs.get(STOCK_SIZE), type(full), renumberable(full)
     batches = line_batches(texts)
     if not (first := next(batches, None)):

@@ -14,9 +14,10 @@ from itertools import islice
 import ipywidgets as ipw
 import numpy as np
 
+from ..batching.batch import Batch
 from ..errors import InputError, require_whole_number
 from ..markup import Html
-from ..training.contract import Task
+from ..training.contract import Task, require_task
 from ..training.report import TruncatedRow
 from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row, show_if
 from .batch_views import Guesses, Spelling, batch_figures, guess_table, role_legend, row_view
@@ -36,11 +37,7 @@ class BatchViewer(View):
 
     def __init__(self, task: Task, *, batch_tokens: int | None = None, seed: int = 0) -> None:
         super().__init__()
-        if not isinstance(task, Task):
-            raise InputError(
-                "BatchViewer takes a task, such as sl.Translation(model, pairs, ...), "
-                f"not {type(task).__name__}."
-            )
+        require_task("BatchViewer", task)
         budget = task.default_batch_tokens if batch_tokens is None else batch_tokens
         require_whole_number("batch_tokens", budget)
         require_whole_number("seed", seed, least=0)
@@ -62,6 +59,12 @@ class BatchViewer(View):
             group: f"denoiser {group}: {as_keywords({name: dial.value for name, dial in own.items()})}"
             for group, own in task.dials().items()
         }
+
+    def _cuts_in(self, batch: Batch, row: int) -> list[TruncatedRow]:
+        # Several directions repeat line numbers, so only a side that is at its limit can be the one meant.
+        limits = self._task.report.limits
+        short = {name for name, side in batch.sides.items() if side.lengths[row] < limits.get(name, 0)}
+        return [cut for cut in self._cuts.get(int(batch.lines[row]), []) if cut.side not in short]
 
     def _lay_out(self, budget: int, seed: int) -> None:
         self._epoch = control(ipw.BoundedIntText, "Epoch", width="120px", max=10**9)
@@ -143,7 +146,7 @@ class BatchViewer(View):
     def _show_rows(self, guesses: Sequence[Guesses] | None = None) -> None:
         batch, views = self._batch, [role_legend(self._roles)]
         for place, number in enumerate(self._row_pager.shown):
-            cuts = self._cuts.get(int(batch.lines[number]), [])
+            cuts = self._cuts_in(batch, number)
             views.append(
                 row_view(
                     batch, number, self._roles, self._spelling, cuts, links=self._links, titles=self._titles

@@ -15,9 +15,10 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..batching.batch import NO_LOSS, Batch, Side
+from ..batching.batch import Batch, Side
 from ..markup import Html, as_html, headline, table
 from ..notices import counted
+from ..objectives.passages import NO_LOSS
 from ..plots import COLOURS, INK
 from ..training.contract import Task
 from ..training.report import TruncatedRow

@@ -22,7 +22,7 @@ import torch
 from ..errors import InputError
 from ..markup import Html, as_html, as_text, headline, table, visible
 from ..training.checkpoints import checkpoints_in
-from ..training.contract import Output, Task
+from ..training.contract import Output, Task, require_task
 from ..training.devices import automatic_precision, hardware
 from ..training.progress import live_figures
 from ..training.run import RECORD, Run, load_run
@@ -102,11 +102,7 @@ class TrainingPanel(View):
         **options: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(task, Task):
-            raise InputError(
-                f"TrainingPanel takes a task, such as sl.Translation(model, pairs, ...), "
-                f"not {type(task).__name__}."
-            )
+        require_task("TrainingPanel", task)
         self._task, self._progress, self._devices = task, progress, options.get("devices") or 1
         self._foreground = "google.colab" in sys.modules if foreground is None else foreground
         self._worker: Worker | None = None

@@ -1,0 +1,56 @@
+"""The README's snippets run, and print what it shows."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import ipywidgets
+
+import seqlab as sl
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", README, re.MULTILINE | re.DOTALL)
+
+
+def test_the_example_runs_and_its_widgets_open(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (example,), (shown,) = blocks("python"), blocks("text")
+    assert "steps=150" in example
+    names = {}
+    exec(example.replace("steps=150", "steps=2"), names)  # `make demo` trains for the whole length
+    printed = "".join(capsys.readouterr())
+    before_training = [line for line in shown.split("Run finished")[0].splitlines() if line != "..."]
+    assert before_training and [line for line in before_training if line not in printed] == []
+    assert sl.load_run("runs/yo").status == "finished"
+
+    names["tokenizer"] = "google-t5/t5-small"
+    calls = re.findall(r"`(sl\.\w+\(.*?\))`", README)
+    assert len(calls) == 4
+    for call in calls:
+        assert isinstance(eval(call, names), ipywidgets.Widget)
+
+
+def test_the_commands_are_targets_of_the_makefile():
+    commands = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
+    assert commands == [["make", "demo"], ["make", "test"]]
+    for command, runs in zip(commands, ("seqlab demo", "pytest"), strict=True):
+        assert runs in subprocess.check_output([*command, "--dry-run"], cwd=ROOT, text=True)
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
