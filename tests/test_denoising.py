@@ -262,7 +262,7 @@ def test_ids_of_another_tokenizer_are_refused_by_name(build, tmp_path):
         ({"split": "8,1,1", "valid": TEXTS}, "Give one of them"),
         ({"valid": ["", ""]}, "validation corpus has no text"),
         ({"documents": ["a"]}, "training corpus has no text of two tokens"),
-        ({"documents": {"train": TEXTS, "valid": TEXTS}}, "Did you mean 'validation'"),
+        ({"documents": {"train": TEXTS, "validate": TEXTS}}, "Did you mean 'validation'"),
         ({"documents": [-1, TEXTS]}, "No weight may be negative"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
