@@ -1,6 +1,6 @@
 """Build the manual in _docs/: the README, docs/, and the notebooks as nbdev prepares them for Quarto.
 
-`nbdev_docs` is not used, because it would overwrite the README.
+`nbdev_docs` is not used, because it would overwrite the README and run every cell that has an import.
 """
 
 import inspect
@@ -13,7 +13,10 @@ from types import ModuleType
 from typing import Any
 
 import yaml
-from nbdev.serve import proc_nbs
+from execnb.nbio import write_nb
+from nbdev.frontmatter import FrontmatterProc
+from nbdev.process import NBProcessor
+from nbdev.processors import strip_ansi
 
 import seqlab as sl
 
@@ -27,6 +30,17 @@ def copy_page(source: Path, target: Path) -> None:
     body = re.sub(r"\]\((\.\./)?nbs/", r"](\1", body)
     title = yaml.safe_dump({"title": heading.removeprefix("# ")})
     target.write_text(f"---\n{title}---\n{body}", encoding="utf-8")
+
+
+def copy_notebook(source: Path, target: Path) -> None:
+    """Copy a notebook with its code and stored outputs, and without nbdev's directives."""
+    processor = NBProcessor(source, [FrontmatterProc, strip_ansi], process=True)
+    for cell in processor.nb.cells:
+        if cell.cell_type == "markdown":
+            cell.source = cell.source.replace("](../../docs/", "](../docs/")
+    processor.nb.cells = [cell for cell in processor.nb.cells if cell.source.strip()]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_nb(processor.nb, target)
 
 
 def call_form(name: str, function: Any) -> str:
@@ -90,7 +104,9 @@ def settings(site: Path) -> dict[str, Any]:
 def main() -> None:
     if not shutil.which("quarto"):
         sys.exit("The site needs Quarto on the PATH. Get it from https://quarto.org or from conda-forge.")
-    site = proc_nbs(force=True)
+    shutil.rmtree(site := Path("_proc"), ignore_errors=True)
+    for notebook in (*Path("nbs").glob("*.ipynb"), *Path("nbs").glob("[!.]*/*.ipynb")):
+        copy_notebook(notebook, site / notebook.relative_to("nbs"))
     shutil.copytree("docs", site / "docs")
     shutil.copy("LICENSE", site)
     for page in (Path("CONTRIBUTING.md"), *Path("docs").glob("*.md")):
