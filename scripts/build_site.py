@@ -35,9 +35,6 @@ def copy_page(source: Path, target: Path) -> None:
 def copy_notebook(source: Path, target: Path) -> None:
     """Copy a notebook with its code and stored outputs, and without nbdev's directives."""
     processor = NBProcessor(source, [FrontmatterProc, strip_ansi], process=True)
-    for cell in processor.nb.cells:
-        if cell.cell_type == "markdown":
-            cell.source = cell.source.replace("](../../docs/", "](../docs/")
     processor.nb.cells = [cell for cell in processor.nb.cells if cell.source.strip()]
     target.parent.mkdir(parents=True, exist_ok=True)
     write_nb(processor.nb, target)

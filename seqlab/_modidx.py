@@ -138,7 +138,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'seqlab/cli/rewriting.py'),
                                       'seqlab.cli.rewriting.new_file': ('cli/rewriting.html#new_file', 'seqlab/cli/rewriting.py'),
                                       'seqlab.cli.rewriting.open_output': ('cli/rewriting.html#open_output', 'seqlab/cli/rewriting.py'),
-                                      'seqlab.cli.rewriting.rewrite_lines': ('cli/rewriting.html#rewrite_lines', 'seqlab/cli/rewriting.py'),
                                       'seqlab.cli.rewriting.write_lines': ('cli/rewriting.html#write_lines', 'seqlab/cli/rewriting.py')},
             'seqlab.cli.scoring': { 'seqlab.cli.scoring._lines': ('cli/scoring.html#_lines', 'seqlab/cli/scoring.py'),
                                     'seqlab.cli.scoring._references': ('cli/scoring.html#_references', 'seqlab/cli/scoring.py'),

@@ -11,8 +11,9 @@ from typing import Any
 
 import seqlab as sl
 from .options import VOCABULARY, Commands, add_vocabulary, given, name_or_position
-from .rewriting import add_rewriting, rewrite_lines
+from .rewriting import add_rewriting, generation_options, open_output, write_lines
 from .training import add_job
+from ..corpora.lines import read_lines
 
 # %% ../../nbs/cli/summaries.ipynb #0e1da9a7
 def _summarization(arguments: Namespace) -> Any:
@@ -47,8 +48,10 @@ def add_summarization(jobs: Commands) -> None:
 
 def _summarize(arguments: Namespace) -> None:
     """Summarise a file that has one document a line."""
-    options = given(arguments, "prefix", "max_length", "device")
-    rewrite_lines(arguments, lambda model: sl.Summarizer(model, **options).summarize)
+    documents = list(read_lines(arguments.file, **given(arguments, "encoding")))
+    with open_output(arguments) as output:
+        summarizer = sl.Summarizer(arguments.model, **given(arguments, "prefix", "max_length", "device"))
+        write_lines(output, summarizer.summarize(documents, **generation_options(arguments)))
 
 
 def add_summarize(commands: Commands) -> None:
