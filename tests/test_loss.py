@@ -35,8 +35,7 @@ def own_loss(task, inputs, smoothing):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_the_fast_loss_and_gradients_are_the_models_own(tiny_folder, family, smoothing, monkeypatch):
-    monkeypatch.setattr(token_loss, "_BUFFER_LOGITS", 1)
-    monkeypatch.setattr(token_loss, "_FEWEST_POSITIONS", 37)
+    monkeypatch.setattr(token_loss, "_NARROWEST_SLICE", 9)
     task = translation(tiny_folder(family), family, pairs=[("Hello", "Ẹ káàárọ̀"), ("a b c", "ɓa " * 40)])
     batch = first_update(task)
     assert low_memory_loss_is_exact(task, batch)

@@ -28,6 +28,9 @@ class _Drop(torch.autograd.Function):
         return keep.to(gradient.dtype).mul_(gradient).mul_(ctx.scale), None, None
 
 # %% ../../nbs/training/dropout.ipynb #9a09a13d
+_MOST_KEYS_FOR_PLAIN_PRODUCTS = 512
+
+
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     least = torch.finfo(dtype).min  # minus infinity would turn a wholly masked row into NaN
     if mask.dtype == torch.bool:
@@ -63,7 +66,8 @@ class FastDropout(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        if not (dropout_p and query.is_cpu) or enable_gqa:
+        is_short_bf16 = value.dtype == torch.bfloat16 and key.shape[-2] <= _MOST_KEYS_FOR_PLAIN_PRODUCTS
+        if not (query.is_cpu and (dropout_p or is_short_bf16)) or enable_gqa:
             return torch.nn.functional.scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )

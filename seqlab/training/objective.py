@@ -20,7 +20,7 @@ from ..evaluation.memory import is_out_of_memory
 from ..notices import notify
 from ..objectives.passages import NO_LOSS
 from .contract import Inputs, Task
-from .token_loss import Loss, loss_from_hidden, loss_from_logits
+from .token_loss import Loss, TableGradient, loss_from_hidden, loss_from_logits
 
 # %% ../../nbs/training/objective.ipynb #93b7dc92
 @contextmanager
@@ -44,10 +44,13 @@ def _unwrapped(layer: Any) -> Any:
 class Objective(nn.Module):
     """Maps the model's arguments to the task's named losses. Labels are smoothed only in training."""
 
-    def __init__(self, task: Task, *, smoothing: float = 0.0, low_memory: bool = True) -> None:
+    def __init__(
+        self, task: Task, *, smoothing: float = 0.0, low_memory: bool = True, in_place: bool = False
+    ) -> None:
         super().__init__()
         self.task, self.model = task, task.model
         self.smoothing, self.low_memory = smoothing, low_memory
+        self._gradient = TableGradient() if in_place else None
         table = getattr(self.model.get_output_embeddings(), "weight", None)
         lookups = (each for each in self.model.modules() if isinstance(each, nn.Embedding))
         self._tied_lookups = [each for each in lookups if each.weight is table and not each.sparse]
@@ -74,7 +77,8 @@ class Objective(nn.Module):
         (hidden,) = entering
         is_apart = hasattr(self.model, "final_logits_bias")
         bias = self.model.final_logits_bias[0] if is_apart else _unwrapped(layer).bias
-        return loss_from_hidden(hidden, layer.weight, bias, labels, self.smoothing * self.training), outputs
+        smoothing = self.smoothing * self.training
+        return loss_from_hidden(hidden, layer.weight, bias, labels, smoothing, self._gradient), outputs
 
     def _own_loss(self, inputs: Inputs, labels: Tensor) -> tuple[Loss, Any]:
         outputs = self._run(inputs)

@@ -24,6 +24,7 @@ from ..batching.batch import Batch, micro_batches
 from ..evaluation.memory import fits
 from ..notices import notify
 from .adapters import adapter_scales, save_merged, twin
+from .allocator import keeping_freed_memory
 from .checkpoints import changing_tensors
 from .contract import Task
 from .devices import accelerator_for
@@ -48,6 +49,9 @@ def _has_exact_fast_loss(task: Task, settings: Settings) -> bool:
     raise too_long(part, task.model)
 
 
+_CPU_PASS_COST = 160  # tokens that take as long as converting the weights and adding up their gradients
+
+
 class Updater:
     """A task's model with its optimizer, on this process's device. `stack` ends its loan of the model."""
 
@@ -64,7 +68,9 @@ class Updater:
         self.together: Callable[[], AbstractContextManager[None]] = (
             in_lockstep if settings.fsdp else nullcontext
         )
-        self._objective = Objective(task, smoothing=settings.label_smoothing, low_memory=exact)
+        self._objective = Objective(
+            task, smoothing=settings.label_smoothing, low_memory=exact, in_place=not settings.fsdp
+        )
         with in_lockstep(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Accelerate knows no other option yet
             self._wrapped: Any = (
@@ -83,13 +89,13 @@ class Updater:
     def _passes(self, batch: Batch, tally: Tally) -> Iterator[tuple[Batch, Tally | None]]:
         """This process's parts of `batch`, each with the tally that it counts in, if it counts."""
         ranks, tokens = self.accelerator.num_processes, self.settings.micro_batch_tokens
-        share = micro_batches(batch, tokens=tokens, rank=self.accelerator.process_index, ranks=ranks)
+        cost = _CPU_PASS_COST if self.accelerator.device.type == "cpu" else math.inf
+        share_of = partial(micro_batches, batch, tokens=tokens, ranks=ranks, pass_cost=cost)
+        share = share_of(rank=self.accelerator.process_index)
         for self._part in share:
             yield self._part, tally
         if self.settings.fsdp:  # no process can make a pass unless all do
-            most = max(
-                len(micro_batches(batch, tokens=tokens, rank=rank, ranks=ranks)) for rank in range(ranks)
-            )
+            most = max(len(share_of(rank=rank)) for rank in range(ranks))
             yield from [(batch.take(np.arange(1)), None)] * (most - len(share))
 
     def _accumulate(self, batch: Batch, step: int, tally: Tally) -> None:
@@ -216,6 +222,8 @@ def updater_for(task: Task, settings: Settings) -> Iterator[Updater]:
     with ExitStack() as stack:
         accelerator = stack.enter_context(accelerator_for(settings.precision))
         stack.enter_context(torch.random.fork_rng([accelerator.device] * (accelerator.device.type == "cuda")))
+        if accelerator.device.type == "cpu":
+            stack.enter_context(keeping_freed_memory())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(tidy_errors())
         stack.callback(lambda: task.model.eval().zero_grad())

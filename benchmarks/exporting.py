@@ -1,43 +1,16 @@
-"""Time the translation of Multi30k's test sentences by t5-small, beside batched `generate` in file order."""
+"""Time the translation of Multi30k's test sentences by t5-small, beside its exports to CTranslate2."""
 
 import argparse
 import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
 import seqlab as sl
 from seqlab.training.devices import hardware
 
-MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
-BATCH, LIMIT = 64, 100
-
-
-def plain_translator() -> Callable[[list[str]], list[str]]:
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    model, tokenizer = (
-        AutoModelForSeq2SeqLM.from_pretrained(MODEL).to(device),
-        AutoTokenizer.from_pretrained(MODEL),
-    )
-
-    def translate(texts: list[str]) -> list[str]:
-        written = []
-        for start in range(0, len(texts), BATCH):
-            inputs = tokenizer(
-                [PREFIX + text for text in texts[start : start + BATCH]], padding=True, return_tensors="pt"
-            )
-            ids = model.generate(**inputs.to(device), max_new_tokens=LIMIT)
-            written += tokenizer.batch_decode(
-                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-        return [text.strip() for text in written]
-
-    return translate
+MODEL, LIMIT = "google-t5/t5-small", 100
 
 
 def main(data: Path, sentences: int) -> None:
@@ -51,11 +24,11 @@ def main(data: Path, sentences: int) -> None:
             )
         sides = {name: partial(each.translate, max_new_tokens=LIMIT) for name, each in translators.items()}
         results = {}
-        for name, translate in ({"generate": plain_translator()} | sides).items():
+        for name, translate in sides.items():
             translate(texts[:2])
             started = perf_counter()
             results[name] = translate(texts), perf_counter() - started
-    expected, slowest = results["generate"]
+    expected, slowest = results["sl.Translator"]
     print(f"{hardware().name:20}{'sentences a second':>20}{'ratio':>7}{'same outputs':>14}")
     for name, (written, seconds) in results.items():
         same = sum(one == other for one, other in zip(written, expected, strict=True))

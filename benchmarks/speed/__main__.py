@@ -1,0 +1,68 @@
+"""Time every job beside its peer, and write the table and the chart of docs/performance.md."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from operator import eq
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+
+from .report import PAGE, RESULTS, Figures, Runs, publish
+from .rows import ROWS, Row
+
+_ROOT = Path(__file__).parents[2]
+
+
+def _in_fresh_process(name: str, side: str, options: argparse.Namespace) -> Figures:
+    command = [sys.executable, "-m", f"{__package__}.side", name, side, "--data", options.data.resolve()]
+    command += ["--scale", str(options.scale), *["--quick"] * options.quick]
+    done = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{done.stderr}\n{name}: {side} ended with status {done.returncode}.")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _measure(name: str, row: Row, options: argparse.Namespace) -> Runs:
+    runs: Runs = {side: [] for side in row.sides}
+    first: Figures = {}
+    for side in row.sides * options.repeats:
+        figures = _in_fresh_process(name, side, options)
+        first = first or dict(figures)
+        if "outputs" in figures:
+            figures["same"] = fmean(map(eq, figures.pop("outputs"), first["outputs"]))
+        elif len(work := {(each["updates"], each["tokens"]) for each in (first, figures)}) > 1:
+            sys.exit(f"{name}: {side} and {row.sides[0]} differ in their updates or tokens: {work}")
+        runs[side].append(figures)
+        print(f"{name:14}{side:10}{figures['seconds']:7.1f} s{figures['peak'] / 1e9:6.1f} GB", flush=True)
+    return runs
+
+
+def main(options: argparse.Namespace, results: Path, page: Path) -> None:
+    table = json.loads(results.read_bytes()) if results.exists() else {}
+    for name in options.rows:
+        runs = _measure(name, ROWS[name], options)
+        machine = runs[ROWS[name].sides[0]][0]["machine"]
+        table = {key: row for key, row in table.items() if next(iter(row.values()))[0]["machine"] == machine}
+        table[name] = runs
+        lines = (f"{json.dumps(key)}: {json.dumps(table[key])}" for key in ROWS if key in table)
+        results.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    print(publish(table, page))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA") or "../shared/data")
+    parser.add_argument(
+        "--rows", nargs="*", choices=ROWS, default=list(ROWS), help="the rest keep their figures"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=1, help="times as much data, as a GPU wants")
+    parser.add_argument("--quick", action="store_true", help="tiny models, and nothing is kept")
+    chosen = parser.parse_args()
+    with TemporaryDirectory() as scratch:
+        if chosen.quick:
+            Path(scratch, PAGE.name).write_bytes(PAGE.read_bytes())
+        main(chosen, *(Path(scratch, each.name) if chosen.quick else each for each in (RESULTS, PAGE)))

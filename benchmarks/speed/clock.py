@@ -1,0 +1,70 @@
+"""What is measured of a run, and of the machine."""
+
+import resource
+import sys
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import torch
+
+from seqlab.training.devices import processes
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return perf_counter()
+
+
+@dataclass
+class Clock:
+    """Started with a call, and told of the real tokens in each of its updates as they end."""
+
+    started: float = field(default_factory=now)
+    tokens: list[int] = field(default_factory=list)
+    ends: list[float] = field(default_factory=list)
+
+    def tick(self, tokens: int) -> None:
+        self.tokens.append(tokens)
+        self.ends.append(now())
+
+    def figures(self) -> dict[str, float]:
+        """The first update pays for new memory and the optimizer's state, so it is not steady."""
+        steady = sum(self.tokens[1:]) / (self.ends[-1] - self.ends[0])
+        figures = {"updates": len(self.ends), "tokens": sum(self.tokens), "steady": steady}
+        return figures | {"seconds": now() - self.started, "peak": peak_bytes()}
+
+
+def peak_bytes() -> int:
+    """On the GPU if there is one, and else of the whole process."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def matmul_rate(dtype: torch.dtype, quick: bool) -> float:
+    """Operations a second in a square product: the best of ten."""
+    size = 128 if quick else 8192 if torch.cuda.is_available() else 1536
+    left, right, product = torch.randn(3, size, size, dtype=dtype, device=processes().device)
+    times = []
+    for _ in range(10):
+        started = now()
+        torch.mm(left, right.T, out=product)
+        times.append(now() - started)
+    return 2 * size**3 / min(times)
+
+
+def weights_by_role(model: torch.nn.Module) -> dict[str, int]:
+    """How many weights of linear layers multiply each token of the "input", "target" and "labels"."""
+    weights = dict.fromkeys(("input", "target", "labels"), 0)
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            reads_source = any(part in name for part in ("EncDecAttention.", "encoder_attn."))
+            if layer is model.get_output_embeddings() or name.startswith("cls."):
+                role = "labels"
+            elif "decoder" in name and not (reads_source and name.endswith((".k", ".v", "k_proj", "v_proj"))):
+                role = "target"
+            else:
+                role = "input"
+            weights[role] += layer.weight.numel()
+    return weights

@@ -1,0 +1,91 @@
+"""transformers' trainers and TRL's, with their defaults or tuned, on the rows of a seqlab task."""
+
+from typing import Any
+
+import torch
+import transformers as hf
+from datasets import Dataset
+from transformers import Seq2SeqTrainer  # now, as transformers would import it on the clock
+from transformers.trainer_pt_utils import get_length_grouped_indices
+from trl import SFTConfig, SFTTrainer
+
+import seqlab as sl
+from seqlab.objectives.passages import NO_LOSS
+from seqlab.training.devices import hardware
+
+from .clock import Clock
+from .jobs import Example
+from .rows import BY_SOURCE, DEFAULTS, WARMUP, Row
+
+_BATCHES_SORTED_TOGETHER = 50
+
+
+def _real_tokens(inputs: Any, has_target: bool) -> Any:
+    read = inputs["attention_mask"].sum() if "attention_mask" in inputs else inputs["input_ids"].numel()
+    return read + (inputs["labels"] != NO_LOSS).sum() if has_target else read
+
+
+def _watch(trainer: hf.Trainer, clock: Clock) -> None:
+    step, seen = trainer.training_step, []
+
+    def counted_step(model: Any, inputs: Any, *rest: Any) -> Any:
+        seen.append(_real_tokens(inputs, trainer.model.config.is_encoder_decoder))
+        return step(model, inputs, *rest)
+
+    class Ticker(hf.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            clock.tick(int(sum(seen)))
+            seen.clear()
+
+    trainer.training_step = counted_step
+    trainer.add_callback(Ticker())
+
+
+def _trainer(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict[str, Any]) -> hf.Trainer:
+    options |= {"per_device_train_batch_size": row.batch}
+    if isinstance(task, sl.MaskedLM):
+        kind, arguments = hf.Trainer, hf.TrainingArguments(**options)
+        collator = hf.DataCollatorForLanguageModeling(task.tokenizer)
+    else:
+        kind, arguments = Seq2SeqTrainer, hf.Seq2SeqTrainingArguments(**options)
+        collator = hf.DataCollatorForSeq2Seq(task.tokenizer, task.model)
+    trainer = kind(task.model, arguments, collator, dataset, processing_class=task.tokenizer)
+    if side != DEFAULTS:
+        # This is `group_by_length` as it works on a real corpus. On one so small it would sort less.
+        lengths = [
+            len(each["input_ids"]) + len(each.get("labels", ())) * (side != BY_SOURCE) for each in dataset
+        ]
+        order = get_length_grouped_indices(lengths, row.batch, _BATCHES_SORTED_TOGETHER)
+        trainer._get_train_sampler = lambda _=None: order
+    return trainer
+
+
+def _trl(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict[str, Any]) -> hf.Trainer:
+    if side == DEFAULTS:
+        options |= {"per_device_train_batch_size": -(-len(dataset) // options["max_steps"])}
+    else:
+        # A CPU has no FlashAttention, so packed rows that share a pass would attend over each other's length.
+        passes = 1 if torch.cuda.is_available() else row.batch
+        options |= {"per_device_train_batch_size": row.batch // passes, "gradient_accumulation_steps": passes}
+        options |= {"packing": True, "gradient_checkpointing": False}
+    options["bf16"] = hardware().native_bf16  # TRL's default, which other hardware refuses or emulates
+    return SFTTrainer(
+        task.model, SFTConfig(**options), train_dataset=dataset, processing_class=task.tokenizer
+    )
+
+
+def train_peer(
+    task: sl.Task, examples: list[Example], folder: str, *, row: Row, side: str, updates: int
+) -> dict[str, float]:
+    build = _trl if isinstance(task, sl.Chat) else _trainer
+    options = {"output_dir": folder, "max_steps": updates, "use_cpu": not torch.cuda.is_available()}
+    options |= {"learning_rate": row.lr, "lr_scheduler_type": "cosine", "warmup_steps": WARMUP}
+    options |= {"report_to": "none", "disable_tqdm": True}
+    if side != DEFAULTS:
+        options |= {"bf16": hardware().native_bf16, "optim": "adamw_torch_fused"}
+    dataset, clock = Dataset.from_list(examples), Clock()
+    trainer = build(task, dataset, row, side, options)
+    _watch(trainer, clock)
+    trainer.train()
+    trainer.save_model()
+    return clock.figures()
