@@ -5,7 +5,7 @@ SEQLAB_DATA ?= $(wildcard $(abspath ../shared/data))
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test lint exports notebooks pytest faults export docs
+.PHONY: setup demo test lint exports notebooks pytest faults export docs bench bench-quick
 
 setup: $(VENV)/.installed
 
@@ -20,7 +20,7 @@ $(VENV)/.installed: settings.ini setup.py
 demo: setup
 	$(BIN)/seqlab demo
 
-test: lint exports notebooks pytest
+test: lint exports notebooks pytest bench-quick
 
 lint: setup
 	$(BIN)/ruff check
@@ -42,6 +42,13 @@ pytest: setup
 # 100 runs of the five jobs are killed at seeded moments, resumed, and compared with unbroken ones.
 faults: setup
 	OMP_NUM_THREADS=1 $(BIN)/python tests/kills.py
+
+# Over an hour on two cores. BENCH='--rows chat' measures one row again.
+bench: setup
+	SEQLAB_DATA=$(SEQLAB_DATA) $(BIN)/python -m benchmarks.speed $(BENCH)
+
+bench-quick: setup
+	$(BIN)/python -m benchmarks.speed --quick
 
 docs: setup
 	$(BIN)/python scripts/build_site.py

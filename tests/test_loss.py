@@ -127,3 +127,73 @@ def test_fast_dropout_has_the_rate_scale_and_gradient_of_dropout():
     assert (first == 0).float().mean() == pytest.approx(0.2, abs=0.005)
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.04, abs=0.003)
     assert torch.equal(values.grad, first)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_short_bf16_attention_is_torchs_own_but_for_rounding(causal):
+    states = torch.randn(3, 2, 4, 37, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    options = {"is_causal": True} if causal else {"attn_mask": torch.arange(37).expand(37, 37) % 5 > 0}
+    expected = torch.nn.functional.scaled_dot_product_attention(*states, **options)
+    with FastDropout(np.random.SeedSequence(0)):
+        found = torch.nn.functional.scaled_dot_product_attention(*states.bfloat16(), **options)
+    assert "Flash" not in found.grad_fn.name()
+    slopes = [torch.autograd.grad(each.float().square().sum(), states)[0] for each in (found, expected)]
+    for ours, theirs in ((found, expected), slopes):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def output_layer(positions=12, width=8, vocabulary=50):
+    chance = torch.Generator().manual_seed(0)
+    shapes = (1, positions, width), (vocabulary, width), (vocabulary,)
+    tensors = [torch.randn(shape, generator=chance, requires_grad=True) for shape in shapes]
+    return tensors, torch.randint(vocabulary, (1, positions), generator=chance)
+
+
+def plain_gradients(tensors, labels, smoothing=0.0):
+    loss = token_loss.loss_from_logits(torch.nn.functional.linear(*tensors), labels, smoothing)
+    return torch.autograd.grad(loss.total, tensors)
+
+
+@pytest.fixture
+def narrow_slices(monkeypatch):
+    monkeypatch.setattr(token_loss, "_NARROWEST_SLICE", 2)
+    monkeypatch.setattr(token_loss, "_KEPT_BYTES", 0)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_slices_with_no_room_to_be_kept_are_computed_again(narrow_slices, monkeypatch, smoothing):
+    (tensors, labels), score, calls = output_layer(), token_loss._score, []
+    monkeypatch.setattr(token_loss, "_score", lambda *given: calls.append(1) or score(*given))
+    total = token_loss.loss_from_hidden(*tensors, labels, smoothing).total
+    slices = len(calls)
+    found = torch.autograd.grad(total, tensors)
+    assert 1 < slices < len(calls) < 2 * slices
+    torch.testing.assert_close(found, plain_gradients(tensors, labels, smoothing))
+
+
+def test_the_tables_gradient_adds_up_over_passes_in_one_block_of_memory(narrow_slices):
+    (tensors, labels), kept, places = output_layer(), token_loss.TableGradient(), set()
+    table, once = tensors[1], plain_gradients(tensors, labels)[1]
+    for passes in (2, 1):
+        table.grad = None
+        for _ in range(passes):
+            token_loss.loss_from_hidden(*tensors, labels, gradient=kept).total.backward()
+        torch.testing.assert_close(table.grad, passes * once)
+        places.add(table.grad.data_ptr())
+    assert len(places) == 1
+
+
+def test_labels_that_are_all_but_certain_keep_their_small_gradient_in_bf16(narrow_slices):
+    table, labels = torch.eye(16).requires_grad_(), torch.arange(16)[None]
+    tensors = [(10 * torch.eye(16)[None]).requires_grad_(), table, torch.zeros(16, requires_grad=True)]
+    with torch.autocast("cpu", torch.bfloat16):
+        total = token_loss.loss_from_hidden(*tensors, labels).total
+    found, expected = torch.autograd.grad(total, table)[0], plain_gradients(tensors, labels)[1]
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
+
+
+def test_a_pass_without_labels_adds_nothing(narrow_slices):
+    tensors, labels = output_layer()
+    loss = token_loss.loss_from_hidden(*tensors, torch.full_like(labels, -100))
+    assert loss.total == loss.correct == 0
+    assert not any(each.any() for each in torch.autograd.grad(loss.total, tensors))

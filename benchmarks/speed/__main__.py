@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 from operator import eq
@@ -12,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 from .report import PAGE, RESULTS, Figures, Runs, publish
 from .rows import ROWS, Row
+from .stand_ins import write_stand_ins
 
 _ROOT = Path(__file__).parents[2]
 
@@ -28,7 +30,7 @@ def _in_fresh_process(name: str, side: str, options: argparse.Namespace) -> Figu
 def _measure(name: str, row: Row, options: argparse.Namespace) -> Runs:
     runs: Runs = {side: [] for side in row.sides}
     first: Figures = {}
-    for side in row.sides * options.repeats:
+    for side in row.sides * (1 if options.quick else options.repeats):
         figures = _in_fresh_process(name, side, options)
         first = first or dict(figures)
         if "outputs" in figures:
@@ -62,7 +64,9 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=int, default=1, help="times as much data, as a GPU wants")
     parser.add_argument("--quick", action="store_true", help="tiny models, and nothing is kept")
     chosen = parser.parse_args()
-    with TemporaryDirectory() as scratch:
-        if chosen.quick:
-            Path(scratch, PAGE.name).write_bytes(PAGE.read_bytes())
-        main(chosen, *(Path(scratch, each.name) if chosen.quick else each for each in (RESULTS, PAGE)))
+    if chosen.quick:
+        with TemporaryDirectory() as scratch:
+            chosen.data = write_stand_ins(Path(scratch))
+            main(chosen, chosen.data / RESULTS.name, Path(shutil.copy(PAGE, scratch)))
+    else:
+        main(chosen, RESULTS, PAGE)

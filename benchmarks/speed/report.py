@@ -87,7 +87,7 @@ def tables(table: dict[str, Runs]) -> str:
     return "\n".join(
         [
             _markdown(ratios, [_ratios(*each) for each in rows]),
-            f"Measured on {first[0]['machine']}. Medians of {len(first)} runs, with the least and the most:\n",
+            f"Measured on {first[0]['machine']}. Medians of {len(first)} runs, and their range:\n",
             _markdown(details, [line for each in rows for line in _details(*each)]),
         ]
     )

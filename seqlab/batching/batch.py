@@ -6,7 +6,6 @@
 __all__ = ['Side', 'input_side', 'Batch', 'micro_batches']
 
 # %% ../../nbs/batching/batch.ipynb #b02296ca
-import math
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -102,31 +101,16 @@ class Batch:
         )
 
 # %% ../../nbs/batching/batch.ipynb #5bf5cc0f
-def _padded_sizes(lengths: Ints) -> Ints:
-    """Of the first row, of the first two, and so on."""
-    return np.maximum.accumulate(lengths).sum(axis=1) * np.arange(1, len(lengths) + 1)
-
-
-def _worthwhile_cuts(rows: Ints, lengths: Ints, pass_cost: float) -> list[Ints]:
-    heads, tails = _padded_sizes(lengths[rows]), _padded_sizes(lengths[rows[::-1]])[::-1]
-    saved = heads[-1] - heads[:-1] - tails[1:]
-    if saved.max(initial=0) <= pass_cost:
-        return [rows]
-    halves = np.split(rows, [saved.argmax() + 1])
-    return [part for half in halves for part in _worthwhile_cuts(half, lengths, pass_cost)]
-
-
-def micro_batches(
-    batch: Batch, *, tokens: int, rank: int = 0, ranks: int = 1, pass_cost: float = math.inf
-) -> list[Batch]:
+def micro_batches(batch: Batch, *, tokens: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
     """The share of `batch` for process `rank`, in parts of at most `tokens` padded tokens or of one row."""
     lengths = np.stack([side.widths for side in batch.sides.values()], axis=1)
     waiting = np.argsort(-lengths.sum(axis=1), kind="stable")[rank::ranks]
     parts = []
     while len(waiting):
-        fit = max(1, int((_padded_sizes(lengths[waiting]) <= tokens).sum()))
+        widths = np.maximum.accumulate(lengths[waiting]).sum(axis=1)
+        fit = max(1, int((widths * np.arange(1, len(waiting) + 1) <= tokens).sum()))
         parts_left = -(-len(waiting) // fit)
         rows = -(-len(waiting) // parts_left)
-        parts += map(batch.take, _worthwhile_cuts(waiting[:rows], lengths, pass_cost))
+        parts.append(batch.take(waiting[:rows]))
         waiting = waiting[rows:]
     return parts

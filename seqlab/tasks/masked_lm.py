@@ -36,6 +36,7 @@ from seqlab.tasks.encoders import (
     most_tokens,
     pretraining_lr,
 )
+from .last_layer import only_labelled_positions
 from .masked_rows import DocumentRows, ShardRows
 from .vocabulary import Vocabulary
 from ..text.preparation import prepare_text
@@ -235,7 +236,8 @@ class MaskedLM(Task):
     def losses(self, inputs: Inputs, token_loss: TokenLoss) -> dict[str, Loss]:
         # Given its labels, BERT would return only the sum of the two losses.
         unlabelled = {name: value for name, value in inputs.items() if name not in ("labels", _NEXT)}
-        loss, outputs = token_loss(unlabelled, inputs["labels"])
+        with only_labelled_positions(self.model, inputs["labels"]) as labels:
+            loss, outputs = token_loss(unlabelled, labels)
         if not self._next_sentence:
             return {"token": loss}
         return {

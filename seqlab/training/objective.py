@@ -9,6 +9,7 @@ __all__ = ['Objective', 'low_memory_loss_is_exact']
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,9 @@ class Objective(nn.Module):
         return loss._replace(total=total), outputs
 
 # %% ../../nbs/training/objective.ipynb #4015321a
+_LABELS_COMPARED = 32
+
+
 @torch.no_grad()
 def _disagreement(task: Task, batch: Batch) -> str | None:
     if type(_unwrapped(task.model.get_output_embeddings())) is not nn.Linear:
@@ -117,9 +121,20 @@ def _disagreement(task: Task, batch: Batch) -> str | None:
     return None
 
 
+def _first_row(batch: Batch) -> Batch:
+    row = batch.take(np.arange(1))
+    (name, side), *others = row.sides.items()
+    if others or "lines" not in side.notes or "labels" not in side.arrays:
+        return row
+    # A packed row is long and read from the left, so its first few labels are enough.
+    end = np.argmax(side.arrays["labels"][0] != NO_LOSS) + _LABELS_COMPARED
+    start = replace(side, lengths=np.minimum(side.lengths, end)).take(np.arange(1))
+    return replace(row, sides={name: start})
+
+
 def low_memory_loss_is_exact(task: Task, batch: Batch) -> bool:
     """Whether the low-memory loss equals the model's own on the first row of `batch`. Says so if not."""
-    reason = _disagreement(task, batch.take(np.arange(1)))
+    reason = _disagreement(task, _first_row(batch))
     if reason:
         notify(
             f"Using {type(task.model).__name__}'s own loss, which is slower and needs more memory: {reason}."

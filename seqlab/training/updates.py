@@ -49,9 +49,6 @@ def _has_exact_fast_loss(task: Task, settings: Settings) -> bool:
     raise too_long(part, task.model)
 
 
-_CPU_PASS_COST = 160  # tokens that take as long as converting the weights and adding up their gradients
-
-
 class Updater:
     """A task's model with its optimizer, on this process's device. `stack` ends its loan of the model."""
 
@@ -89,8 +86,7 @@ class Updater:
     def _passes(self, batch: Batch, tally: Tally) -> Iterator[tuple[Batch, Tally | None]]:
         """This process's parts of `batch`, each with the tally that it counts in, if it counts."""
         ranks, tokens = self.accelerator.num_processes, self.settings.micro_batch_tokens
-        cost = _CPU_PASS_COST if self.accelerator.device.type == "cpu" else math.inf
-        share_of = partial(micro_batches, batch, tokens=tokens, ranks=ranks, pass_cost=cost)
+        share_of = partial(micro_batches, batch, tokens=tokens, ranks=ranks)
         share = share_of(rank=self.accelerator.process_index)
         for self._part in share:
             yield self._part, tally
