@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import shutil
-import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from operator import eq
 from pathlib import Path
 from statistics import fmean
@@ -13,18 +14,16 @@ from tempfile import TemporaryDirectory
 
 from .report import PAGE, RESULTS, Figures, Runs, publish
 from .rows import ROWS, Row
+from .side import measure
 from .stand_ins import write_stand_ins
 
-_ROOT = Path(__file__).parents[2]
+# Each run is forked from a process that has only imported the libraries, which no clock would count.
+_PROCESSES = multiprocessing.get_context("forkserver")
 
 
 def _in_fresh_process(name: str, side: str, options: argparse.Namespace) -> Figures:
-    command = [sys.executable, "-m", f"{__package__}.side", name, side, "--data", options.data.resolve()]
-    command += ["--scale", str(options.scale), *["--quick"] * options.quick]
-    done = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{done.stderr}\n{name}: {side} ended with status {done.returncode}.")
-    return json.loads(done.stdout.splitlines()[-1])
+    with ProcessPoolExecutor(1, _PROCESSES) as process:
+        return process.submit(measure, name, side, options.data, options.scale, options.quick).result()
 
 
 def _measure(name: str, row: Row, options: argparse.Namespace) -> Runs:
@@ -64,6 +63,7 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=int, default=1, help="times as much data, as a GPU wants")
     parser.add_argument("--quick", action="store_true", help="tiny models, and nothing is kept")
     chosen = parser.parse_args()
+    _PROCESSES.set_forkserver_preload([f"{__package__}.side", *[f"{__package__}.peers"] * chosen.quick])
     if chosen.quick:
         with TemporaryDirectory() as scratch:
             chosen.data = write_stand_ins(Path(scratch))

@@ -43,11 +43,12 @@ def measure(row: Row, side: str, setup: Setup) -> dict[str, Any]:
     loaded = now()
     written = translator.translate(texts, max_new_tokens=LIMIT)
     ended, peak = now(), peak_bytes()
+    plain = _Plain(row.batch)
     read, wrote = (
-        sum(map(len, translator.tokenizer(each).input_ids))
+        sum(map(len, plain.tokenizer(each).input_ids))
         for each in ([PREFIX + text for text in texts], written)
     )
-    weights = weights_by_role(translator.model)
+    weights = weights_by_role(plain.model)
     return {
         "updates": 0,
         "tokens": read + wrote,
