@@ -11,7 +11,7 @@ from tiny_chat import CHATML, chat, examples, taught, tiny_chat_task, tiny_model
 from transformers import AddedToken, AutoTokenizer
 
 import seqlab as sl
-from seqlab.vocab.chat_templates import TEMPLATE_NAMES
+from seqlab.vocab.chat_templates import _STYLES
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 ENDS = {
@@ -147,7 +147,7 @@ def test_options():
     assert taught(tiny_chat_task([messages], loss="last")) == ["one<|im_end|>", "three<|im_end|>"]
 
 
-@pytest.mark.parametrize("name", TEMPLATE_NAMES)
+@pytest.mark.parametrize("name", _STYLES)
 def test_a_named_template_suits_a_base_model(name):
     base = tiny_tokenizer(None)
     task = tiny_chat_task([{"messages": CALLING, "tools": TOOLS}], tokenizer=base, template=name)
@@ -189,7 +189,7 @@ def test_a_header_that_swallows_spaces_bears_no_loss():
     assert taught(tiny_chat_task([chat("Count", " one two")], tokenizer=tokenizer)) == ["one two<|end|>"]
 
 
-@pytest.mark.parametrize("name", TEMPLATE_NAMES)
+@pytest.mark.parametrize("name", _STYLES)
 def test_there_is_one_bos_and_a_reply_starts_from_the_ids_of_training(name):
     base, read = tiny_tokenizer(None, add_bos_token=True), []
     assert base("a").input_ids[0] == base.bos_token_id

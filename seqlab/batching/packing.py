@@ -14,7 +14,7 @@ from itertools import pairwise
 import numpy as np
 
 from .plans import budget_edges
-from .rows import Ints
+from ..objectives.passages import Ints
 
 # %% ../../nbs/batching/packing.ipynb #261f93c2
 def best_fit(lengths: Ints, width: int) -> Ints:

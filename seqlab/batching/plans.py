@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from .rows import Ints
+from ..objectives.passages import Ints
 
 # %% ../../nbs/batching/plans.ipynb #f222f2d4
 def budget_edges(tokens: Ints, budget: int) -> list[int]:

@@ -28,8 +28,8 @@ from ..notices import counted, notify
 from ..objectives.masks import hide
 from ..objectives.passages import NO_LOSS, EncoderTokens, Passages
 from ..shards.layout import MASK_COLUMNS, PAIR_COLUMNS, open_folder
+from ..shards.pieces import encoder_tokens, vocabulary_pieces
 from ..shards.reading import Cursor, Decoder, as_passages, read_rows
-from ..shards.tokenizing import encoder_tokens, vocabulary_pieces
 
 # %% ../../nbs/compat/lddl.ipynb #b42e90fb
 @dataclass(frozen=True)

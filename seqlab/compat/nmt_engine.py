@@ -19,10 +19,11 @@ from ..errors import InputError, require_number, require_whole_number
 from ..evaluation.candidates import Candidate
 from ..evaluation.generation import generation_settings
 from ..evaluation.inspection import Inspector
+from ..evaluation.loading import load_for_use
 from ..evaluation.memory import is_out_of_memory, without_retries
 from ..evaluation.reader import Source
 from ..evaluation.translator import Translator
-from ..evaluation.usage import load_for_use, recall_usage
+from ..evaluation.usage import recall_usage
 from ..notices import notify
 from ..pretrained import ModelSource
 from ..vocab.languages import resolve_direction

@@ -14,11 +14,11 @@ from datasets import Dataset
 from transformers import Seq2SeqTrainingArguments
 
 from ..batching.batch import Batch
-from ..batching.rows import Ints
 from .nmt_arguments import rows_in_update
 from ..corpora.parallel import read_parallel
 from ..errors import InputError
 from ..notices import counted, notify
+from ..objectives.passages import Ints
 from ..tasks.translation import Translation
 
 # %% ../../nbs/compat/nmt_task.ipynb #eee3fe31

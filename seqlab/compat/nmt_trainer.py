@@ -26,7 +26,7 @@ from .nmt_codes import recall_added_codes
 from .nmt_folder import prepare_run
 from .nmt_task import SIDES, RowBatchedTranslation, read_corpus
 from ..evaluation.generation import position_limit
-from ..evaluation.usage import load_encoder_decoder
+from ..evaluation.loading import load_encoder_decoder
 from ..pretrained import ModelSource, without_progress_bars
 from ..text.preparation import prepare_text
 from ..training.loop import train

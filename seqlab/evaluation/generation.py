@@ -19,13 +19,13 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..batching.batch import Side, input_side
-from ..batching.rows import Ints
 from ..errors import InputError, require_whole_number, unknown_name
 from .exported import ExportedModel
 from .flags import FlagTally, loops
 from .greedy import greedy_search, may_drop_rows
 from .memory import Pieces
 from .reader import Reader, Source, checked_texts
+from ..objectives.passages import Ints
 from ..vocab.encoding import decode_texts
 
 # %% ../../nbs/evaluation/generation.ipynb #69778dc1

@@ -13,7 +13,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from .generation import length_limit, position_limit, rewrite
-from .usage import load_for_use, recall_usage
+from .loading import load_for_use
+from .usage import recall_usage
 from ..pretrained import ModelSource, TokenizerSource
 
 # %% ../../nbs/evaluation/summarizer.ipynb #9c4f4c99

@@ -20,8 +20,9 @@ from .candidates import Inspection
 from .exported import ExportedModel, export_model, is_exported
 from .generation import Rewritten, Writer, position_limit, stream
 from .inspection import Inspector
+from .loading import load_for_use
 from .reader import Reader, checked_texts
-from .usage import load_for_use, recall_usage, remember_usage
+from .usage import recall_usage, remember_usage
 from ..pretrained import ModelSource, TokenizerSource
 from ..vocab.codes import code_format
 from ..vocab.languages import PREFIXED_MODEL_TYPES, apply_direction, resolve_direction

@@ -32,8 +32,9 @@ from ..objectives.next_sentence import sentence_pairs
 from ..objectives.passages import NO_LOSS, EncoderTokens, Flags, Ints, Passages, single_passages
 from ..pretrained import load_tokenizer
 from .layout import MASK_COLUMNS
+from .pieces import encoder_tokens, vocabulary_pieces
 from .reading import Cursor, as_lists
-from .tokenizing import encode_documents, encoder_tokens, vocabulary_pieces
+from .tokenizing import encode_documents
 
 # %% ../../nbs/shards/parts.ipynb #f247d7e0
 @dataclass(frozen=True, kw_only=True)

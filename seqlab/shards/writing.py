@@ -43,7 +43,7 @@ from seqlab.shards.layout import (
     vocabulary_digest,
 )
 from .parts import Recipe, end_with, whole_file, write_part, write_shard
-from .tokenizing import encoder_tokens, vocabulary_pieces
+from .pieces import encoder_tokens, vocabulary_pieces
 from ..vocab.saving import save_tokenizer
 
 # %% ../../nbs/shards/writing.ipynb #90defb14

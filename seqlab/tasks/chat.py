@@ -23,17 +23,17 @@ from ..batching.block_attention import BlockAttention
 from ..batching.isolation import isolating_arguments, require_causal, why_not_isolated
 from ..batching.packing import PackedPlan, best_fit, plan_packed
 from ..batching.plans import default_batch_tokens, plan_epoch
-from ..batching.rows import Ints
 from ..corpora.chat_messages import as_json
 from ..corpora.conversations import as_conversations, stored_rows, unstored
 from ..corpora.sources import Source
 from ..errors import InputError, require_whole_number, unknown_name
+from ..evaluation.chat_format import ChatFormat
 from ..evaluation.generation import length_limit, position_limit
-from ..evaluation.responder import ChatFormat, reply_settings, reply_to, write_replies
+from ..evaluation.responder import reply_settings, reply_to, write_replies
 from ..evaluation.usage import remember_usage
 from ..objectives.answers import Unclear
 from ..objectives.chat_labels import LOSS_RULES, ROLE_NAMES
-from ..objectives.passages import NO_LOSS
+from ..objectives.passages import NO_LOSS, Ints
 from ..pretrained import ModelSource, TokenizerSource, load_model
 from .chat_rows import ChatRows
 from ..training.contract import Inputs, Output, Task, TokenLoss

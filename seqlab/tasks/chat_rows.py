@@ -21,15 +21,15 @@ from .. import __version__
 from ..batching.batch import Batch, Side
 from ..batching.packing import restarted_positions
 from ..batching.row_cache import cached_rows
-from ..batching.rows import Ints, RowWriter
+from ..batching.rows import RowWriter
 from ..corpora.chat_messages import Conversation
 from ..corpora.conversations import UNNAMED, stored_rows, unstored
 from ..errors import InputError
-from ..evaluation.responder import ChatFormat
+from ..evaluation.chat_format import ChatFormat
 from ..notices import counted
 from ..objectives.answers import Located, Unclear
 from ..objectives.chat_labels import PADDING, ROLE_SHIFT, TARGET, tag_tokens, taught_messages, untag
-from ..objectives.passages import NO_LOSS
+from ..objectives.passages import NO_LOSS, Ints
 from ..training.report import DroppedRow, Report, TruncatedRow
 
 # %% ../../nbs/tasks/chat_rows.ipynb #a645a539

@@ -19,11 +19,11 @@ from transformers import PreTrainedConfig
 
 from ..batching.batch import Batch, Side
 from ..batching.plans import budget_edges, default_batch_tokens
-from ..batching.rows import Ints
 from ..errors import InputError, require_whole_number
 from ..evaluation.generation import source_side
-from ..evaluation.usage import load_encoder_decoder
+from ..evaluation.loading import load_encoder_decoder
 from ..objectives.denoisers import HIGHEST_RATE, Fit, Mixture, choose_denoisers
+from ..objectives.passages import Ints
 from ..pretrained import ModelSource, TokenizerSource
 from seqlab.tasks.denoising_models import (
     check_model,

@@ -21,13 +21,13 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..errors import InputError, require_whole_number
-from ..evaluation.generation import position_limit
+from ..errors import InputError
+from ..evaluation.generation import length_limit, position_limit
 from ..objectives.corruption import Corruption, Frame
 from ..objectives.denoisers import Denoiser, Fit, fit_window
 from ..objectives.ngrams import word_starts
 from ..pretrained import TokenizerSource, load_tokenizer
-from ..shards.tokenizing import vocabulary_pieces
+from ..shards.pieces import vocabulary_pieces
 from .encoders import sized_for
 from ..vocab.embeddings import mark_rows_in_use, require_rows
 from ..vocab.encoding import encode_texts, special_ends
@@ -103,19 +103,17 @@ class Limits(NamedTuple):
 
 def length_limits(config: PreTrainedConfig, max_length: int | None, max_target_length: int | None) -> Limits:
     most = {side: position_limit(config, side) for side in ("source", "target")}
-    for side, option, asked in [
-        ("source", "max_length", max_length),
-        ("target", "max_target_length", max_target_length),
-    ]:
-        if asked is not None:
-            require_whole_number(option, asked)
-            if asked > (limit := most[side] or _LONGEST):
-                what = f"this model's {limit} positions" if most[side] else f"the limit of {limit:,}"
-                raise InputError(f"{option}={asked} is more than {what}. Lower it.")
-    source = max_length or min(_DEFAULT_LENGTH, most["source"] or _DEFAULT_LENGTH)
-    return Limits(
-        int(source), int(max_target_length) if max_target_length else most["target"], most["target"]
-    )
+
+    def checked(side: str, option: str, asked: int | None) -> int:
+        limit = length_limit(option, asked, most[side], _DEFAULT_LENGTH)
+        if not most[side] and limit > _LONGEST:
+            raise InputError(f"{option}={asked} is more than the limit of {_LONGEST:,}. Lower it.")
+        return limit
+
+    source, target = checked("source", "max_length", max_length), most["target"]
+    if max_target_length is not None:
+        target = checked("target", "max_target_length", max_target_length)
+    return Limits(source, target, most["target"])
 
 
 def _longest_suffix(limits: Limits, frame: Frame) -> int:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..batching.plans import budget_edges, plan_epoch
-from ..batching.rows import Ints
 from ..errors import InputError
 from ..notices import counted
 from ..objectives.corruption import Corruption, Padded
+from ..objectives.passages import Ints
 from ..objectives.windows import cut_windows
 from .denoising_sources import Part
 from ..training.report import DroppedRow, Report

@@ -19,10 +19,10 @@ import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from ..batching.rows import Ints
 from ..corpora.documents import Document, read_documents, stream_documents
 from ..errors import InputError
 from ..notices import counted
+from ..objectives.passages import Ints
 from ..shards.blends import as_number, sources_by_split, split_edges, split_shares, weighted_sources
 from ..shards.token_files import TokenFile, is_token_prefix
 from seqlab.shards.token_writing import (

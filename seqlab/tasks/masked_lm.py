@@ -20,15 +20,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..batching.batch import Batch, input_side
 from ..batching.plans import default_batch_tokens
-from ..batching.rows import Ints
 from ..corpora.documents import read_documents
 from ..corpora.sources import Source
 from ..errors import InputError, require_whole_number
+from ..evaluation.generation import length_limit
 from ..objectives.masks import Masking
-from ..objectives.passages import NO_LOSS, Passages
+from ..objectives.passages import NO_LOSS, Ints, Passages
 from ..pretrained import ModelSource, TokenizerSource, load_tokenizer
 from ..shards.layout import TOKENIZER, ShardFolder, is_shard_folder, open_folder
-from ..shards.tokenizing import encoder_tokens, vocabulary_pieces
+from ..shards.pieces import encoder_tokens, vocabulary_pieces
 from seqlab.tasks.encoders import (
     encoder_config,
     has_next_sentence_head,
@@ -170,10 +170,7 @@ class MaskedLM(Task):
             _, self.tokenizer, added = vocabulary.fit(None, self.tokenizer, *texts)
         self.model = load_encoder(model, self.tokenizer, next_sentence=self._next_sentence, seed=self._seed)
         self._most = most_tokens(self.model)
-        if max_length and self._most and max_length > self._most:
-            raise InputError(
-                f"max_length={max_length} is more than this model's {self._most} positions. Lower it."
-            )
+        self._text_length = length_limit("max_length", max_length, self._most, _DEFAULT_LENGTH)
         rows = self.model.get_input_embeddings().num_embeddings
         if rows_in_use(self.model, self.tokenizer) > rows:
             raise InputError(
@@ -195,8 +192,7 @@ class MaskedLM(Task):
     ) -> DocumentRows | ShardRows:
         fix = None if fixed_by is None else partial(self._fix, fixed_by)
         if not isinstance(corpus, ShardFolder):
-            length = max_length or min(_DEFAULT_LENGTH, self._most or _DEFAULT_LENGTH)
-            pairs = self._next_sentence
+            length, pairs = max_length or self._text_length, self._next_sentence
             return DocumentRows(corpus, self.tokenizer, self._tokens, max_length=length, pairs=pairs, fix=fix)
         rows = ShardRows(corpus, self.tokenizer, max_length=max_length or self._most, fix=fix)
         rows.report.limits["text"] = max_length or int(rows.report.lengths["text"].max())

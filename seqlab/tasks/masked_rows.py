@@ -17,16 +17,16 @@ from transformers import PreTrainedTokenizerBase
 from xxhash import xxh3_64
 
 from ..batching.plans import plan_epoch
-from ..batching.rows import Ints
 from ..corpora.documents import Document, stream_documents
 from ..errors import InputError
 from ..notices import counted
 from ..objectives.next_sentence import sentence_pairs, too_few_true_pairs
-from ..objectives.passages import EncoderTokens, Passages, single_passages
+from ..objectives.passages import EncoderTokens, Ints, Passages, single_passages
 from ..shards.layout import ShardFolder
+from ..shards.pieces import vocabulary_pieces
 from ..shards.reading import Decoder
 from ..shards.stream import ShardStream, length_counts
-from ..shards.tokenizing import encode_documents, vocabulary_pieces
+from ..shards.tokenizing import encode_documents
 from ..training.report import DroppedRow, Report
 
 # %% ../../nbs/tasks/masked_rows.ipynb #bdc8fd99

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..batching.rows import Ints, TokenRows
+from ..batching.rows import TokenRows
+from ..objectives.passages import Ints
 from .pairs import EncodedPairs
 from ..training.report import Report
 

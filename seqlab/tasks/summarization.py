@@ -18,9 +18,9 @@ from ..corpora.sources import Source
 from ..corpora.summaries import read_summaries
 from ..errors import InputError
 from ..evaluation.generation import generation_settings, with_line_breaks
+from ..evaluation.loading import load_encoder_decoder
 from ..evaluation.rouge import rouge
 from ..evaluation.summarizer import customary_prefix, longest_document
-from ..evaluation.usage import load_encoder_decoder
 from ..notices import counted
 from ..pretrained import ModelSource, TokenizerSource
 from .pairs import Pair

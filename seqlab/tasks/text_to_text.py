@@ -17,7 +17,6 @@ from datasets import Dataset
 
 from ..batching.batch import Batch, Side
 from ..batching.plans import default_batch_tokens, plan_epoch
-from ..batching.rows import Ints
 from ..errors import InputError, require_whole_number
 from seqlab.evaluation.generation import (
     Written,
@@ -30,7 +29,7 @@ from seqlab.evaluation.generation import (
 )
 from ..evaluation.usage import remember_usage
 from ..notices import counted
-from ..objectives.passages import NO_LOSS
+from ..objectives.passages import NO_LOSS, Ints
 from .mixing import joined, quotas, sampled_rows
 from .pairs import EncodedPairs, Pair, ReadPair, encode_pairs, read_pairs
 from .vocabulary import Vocabulary

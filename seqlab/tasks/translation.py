@@ -19,8 +19,8 @@ from datasets import Dataset
 from ..corpora.parallel import read_parallel
 from ..corpora.sources import Source
 from ..errors import InputError, require_number
+from ..evaluation.loading import load_encoder_decoder
 from ..evaluation.translation_scores import translation_scores
-from ..evaluation.usage import load_encoder_decoder
 from ..pretrained import ModelSource, TokenizerSource
 from .pairs import Pair, read_pairs
 from .text_to_text import Part, TextToText

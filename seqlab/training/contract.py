@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..batching.batch import Batch
-from ..batching.rows import Ints
 from ..errors import InputError, require_whole_number
-from ..objectives.passages import NO_LOSS
+from ..objectives.passages import NO_LOSS, Ints
 from .report import Report
 from .token_loss import Loss
 

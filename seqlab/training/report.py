@@ -10,9 +10,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..batching.rows import Ints
 from ..markup import as_html, headline, table, visible
 from ..notices import counted, notify
+from ..objectives.passages import Ints
 
 # %% ../../nbs/training/report.ipynb #78d242ef
 class DroppedRow(NamedTuple):

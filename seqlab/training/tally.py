@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..batching.batch import Batch
-from ..batching.rows import Ints
+from ..objectives.passages import Ints
 from .ranks import gather
 from .token_loss import Loss
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import ipywidgets as ipw
 import numpy as np
 
-from ..batching.rows import Ints
+from ..objectives.passages import Ints
 from ..plots import COLOURS, Plot, label, new_plot
 from ..training.contract import Dial
 from .base import button, control, row, show_if
