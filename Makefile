@@ -3,9 +3,10 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 SEQLAB_DATA ?= $(wildcard $(abspath ../shared/data))
 BIN := $(abspath $(VENV))/bin
+PYTEST := pytest --quiet --numprocesses 2 --dist loadfile
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test lint exports notebooks pytest faults export docs bench bench-quick
+.PHONY: setup demo test lint exports notebooks pytest faults export docs bench bench-quick test-colab screenshots
 
 setup: $(VENV)/.installed
 
@@ -37,7 +38,7 @@ notebooks: setup
 	SEQLAB_QUICK=1 SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
 
 pytest: setup
-	SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 # 100 runs of the five jobs are killed at seeded moments, resumed, and compared with unbroken ones.
 faults: setup
@@ -59,19 +60,26 @@ export: setup
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
 
-# The widgets on Colab's versions. Only Jupyter is installed anew: the rest is shared with $(VENV).
-CLASSIC := $(VENV)-classic
-PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-.PHONY: test-classic screenshots
+# The tests on Colab's versions, with the widgets in the classic Notebook. Its torch brings gigabytes of CUDA.
+COLAB_PYTHON ?= python3.13
+COLAB := $(abspath $(VENV))-colab
+COLAB_PIP := $(COLAB)/bin/pip --disable-pip-version-check
 
-$(CLASSIC)/.installed: | setup
-	$(BIN)/python -m venv --clear $(CLASSIC)
-	$(CLASSIC)/bin/pip install --quiet 'notebook==6.5.*' ipykernel==6.17.1 ipywidgets==7.7.1 ipython==7.34.0
-	echo "import site; site.addsitedir('$$($(BIN)/python $(PURELIB))')" > "$$($(CLASSIC)/bin/python $(PURELIB))/shared.pth"
+$(COLAB)/.before: scripts/colab.txt
+	$(COLAB_PYTHON) -m venv --clear $(COLAB)
+	$(COLAB_PIP) install --quiet --requirement $<
+	$(COLAB_PIP) freeze > $@
+
+$(COLAB)/.installed: $(COLAB)/.before settings.ini setup.py
+	$(COLAB_PIP) install --quiet --editable .
+	! $(COLAB_PIP) freeze | grep --invert-match --line-regexp --fixed-strings --file - $<
+	@echo "Installing seqlab changed none of the $$(wc -l < $<) packages that were there."
+	$(COLAB_PIP) install --quiet --requirement scripts/colab.txt --editable '.[dask,ctranslate2]' \
+		pytest pytest-xdist hypothesis playwright tensorboard 'notebook==6.5.*'
 	touch $@
 
-test-classic: $(CLASSIC)/.installed
-	CI=true SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(CLASSIC)/bin/python -m pytest --quiet tests/browser tests/test_widget*.py
+test-colab: $(COLAB)/.installed
+	PATH="$(COLAB)/bin:$$PATH" SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(COLAB)/bin/$(PYTEST)
 
 screenshots: setup
 	SEQLAB_DATA=$(SEQLAB_DATA) $(BIN)/python scripts/screenshots.py
