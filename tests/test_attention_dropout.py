@@ -6,14 +6,14 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 from seqlab.training.dropout import FastDropout
 
 
-def inputs():
+def inputs(dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
-    return [torch.randn(2, 3, 6, 6, generator=generator, requires_grad=True) for _ in range(4)]
+    return [torch.randn(2, 3, 6, 6, generator=generator, dtype=dtype, requires_grad=True) for _ in range(4)]
 
 
 @pytest.mark.parametrize("kind", ["none", "causal", "padding", "bias", "unscaled"])
 def test_attention_and_its_gradients_equal_torchs_when_nothing_is_dropped(kind):
-    *parts, bias = inputs()
+    *parts, bias = inputs(torch.float64)  # how float32 rounds depends on the processor
     options = {
         "none": {},
         "causal": {"is_causal": True},

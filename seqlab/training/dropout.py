@@ -34,7 +34,7 @@ _MOST_KEYS_FOR_PLAIN_PRODUCTS = 512
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     least = torch.finfo(dtype).min  # minus infinity would turn a wholly masked row into NaN
     if mask.dtype == torch.bool:
-        return torch.where(mask, 0, least).to(dtype)
+        return torch.full_like(mask, least, dtype=dtype).masked_fill_(mask, 0)
     return mask.to(dtype) if mask.requires_grad else mask.to(dtype).clamp(min=least)
 
 # %% ../../nbs/training/dropout.ipynb #675937a4

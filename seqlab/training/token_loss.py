@@ -117,7 +117,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, shares, at_label = ctx.saved_tensors
         _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
-        in_place = wants_weight and ctx.gradient is not None and weight.is_leaf
+        # A user's hook, such as one that freezes rows, sees only what autograd is handed.
+        is_hooked = weight._backward_hooks or weight._post_accumulate_grad_hooks
+        in_place = wants_weight and ctx.gradient is not None and weight.is_leaf and not is_hooked
         if wants_weight:
             d_weight, is_new = ctx.gradient.of(weight) if in_place else (torch.empty_like(weight), True)
         at_label, uniform = at_label[:, None] * d_total, ctx.uniform * d_total
