@@ -5,6 +5,8 @@ SEQLAB_DATA ?= $(wildcard $(abspath ../shared/data))
 BIN := $(abspath $(VENV))/bin
 PYTEST := pytest --quiet --numprocesses 2 --dist loadfile
 export PATH := $(BIN):$(PATH)
+# Setup compiles nothing, which saves minutes. The modules that are used must then be kept once compiled.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint exports notebooks pytest faults export docs bench bench-quick test-colab screenshots
 
@@ -14,14 +16,16 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python scripts/install_torch.py $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/sil-machine sil-machine==1.9.3 'charset-normalizer<3'
 	touch $@
 
 demo: setup
 	$(BIN)/seqlab demo
 
-test: lint exports notebooks pytest bench-quick
+test: setup
+	$(MAKE) --jobs 2 bench-quick lint exports
+	$(MAKE) notebooks pytest
 
 lint: setup
 	$(BIN)/ruff check
@@ -44,12 +48,12 @@ pytest: setup
 faults: setup
 	OMP_NUM_THREADS=1 $(BIN)/python tests/kills.py
 
-# Over an hour on two cores. BENCH='--rows chat' measures one row again.
+# About an hour and a half on two cores. BENCH='--rows chat' measures one row again.
 bench: setup
 	SEQLAB_DATA=$(SEQLAB_DATA) $(BIN)/python -m benchmarks.speed $(BENCH)
 
 bench-quick: setup
-	$(BIN)/python -m benchmarks.speed --quick
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed --quick
 
 docs: setup
 	$(BIN)/python scripts/build_site.py
@@ -76,6 +80,7 @@ $(COLAB)/.installed: $(COLAB)/.before settings.ini setup.py
 	@echo "Installing seqlab changed none of the $$(wc -l < $<) packages that were there."
 	$(COLAB_PIP) install --quiet --requirement scripts/colab.txt --editable '.[dask,ctranslate2]' \
 		pytest pytest-xdist hypothesis playwright tensorboard 'notebook==6.5.*'
+	$(COLAB_PIP) install --quiet --no-deps trl==1.20.0  # only its chat templates are read
 	touch $@
 
 test-colab: $(COLAB)/.installed

@@ -9,7 +9,7 @@ CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
 
 def install(*arguments: str, quiet: bool = False) -> bool:
-    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
     return subprocess.run(command, stderr=subprocess.DEVNULL if quiet else None, check=False).returncode == 0
 
 

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 from datasets import Dataset
-from tiny_models import FAMILIES
+from tiny_models import FAMILIES, normalising
 from transformers import AutoTokenizer
 
 from seqlab.errors import InputError
@@ -42,7 +42,7 @@ def test_figures_of_a_small_corpus():
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "bart"])
 def test_damage_is_seen_in_every_family_and_gone_after_extension(tiny_folder, family):
-    stock, texts = tokenizer_of(tiny_folder(family)), ["B\u0331a Ḇa kʷa", "a\u200cb"]
+    stock, texts = normalising(tokenizer_of(tiny_folder(family))), ["B\u0331a Ḇa kʷa", "a\u200cb"]
     expected = [("Ḇ", "lost", "<unk>", 2), ("ʷ", "altered", "w", 1), ("\u200c", "altered", " ", 1)]
     assert damage(coverage(stock, texts)) == expected
     after = coverage(extend_tokenizer(stock, texts), texts)

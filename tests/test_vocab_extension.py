@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import FAMILIES, LANGUAGES, PAIRS
+from tiny_models import FAMILIES, LANGUAGES, PAIRS, normalising
 
 from seqlab.errors import InputError
 from seqlab.notices import logger
@@ -72,7 +72,7 @@ class TestEveryFamily:
             assert sorted(tokenizer.get_vocab().values()) == list(range(len(tokenizer)))
 
     def test_what_the_normaliser_mended_is_still_mended(self, tiny_folder, family):
-        stock = tokenizer_of(tiny_folder(family))
+        stock = normalising(tokenizer_of(tiny_folder(family)))
         extended = extend_tokenizer(stock, NEW_TEXTS)
         untidy = ["ﬁne\u00a0dog", "Ｄｏｇ…", "\ufeffa\u200bb\x01", "Tu\u0308r"]
         assert extended(untidy).input_ids == stock(untidy).input_ids

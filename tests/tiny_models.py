@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pytest
 import sentencepiece
 import torch
 import transformers as hf
@@ -211,3 +212,10 @@ def save_tiny_model(family, folder):
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
     return folder
+
+
+def normalising(tokenizer):
+    """`tokenizer`, for a test of what its normaliser does."""
+    if isinstance(tokenizer, hf.MBartTokenizer) and tokenizer.backend_tokenizer.normalizer is None:
+        pytest.skip("this transformers, like 5.21, loads mBART's tokenizer without its normaliser")
+    return tokenizer
