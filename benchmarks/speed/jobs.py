@@ -120,7 +120,7 @@ def _chat(setup: Setup) -> sl.Task:
     train, valid = alpaca.select(range(held_out)), alpaca.select(range(held_out, len(alpaca)))
     sizes = {"hidden_size": 18, "intermediate_size": 32, "num_hidden_layers": 1}
     model = setup.model(SMOL, hf.AutoModelForCausalLM, **sizes)
-    options = {"tokenizer": SMOL, "max_length": 1024, "cache": False}
+    options = {"tokenizer": SMOL, "max_length": 256 if setup.quick else 1024, "cache": False}
     return sl.Chat(model, setup.sample(train), valid=setup.valid(valid), **options)
 
 

@@ -67,7 +67,7 @@ def _trl(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict[str
         # A CPU has no FlashAttention, so packed rows that share a pass would attend over each other's length.
         passes = 1 if torch.cuda.is_available() else row.batch
         options |= {"per_device_train_batch_size": row.batch // passes, "gradient_accumulation_steps": passes}
-        options |= {"packing": True, "gradient_checkpointing": False}
+        options |= {"packing": True, "max_length": task._width, "gradient_checkpointing": False}
     options["bf16"] = hardware().native_bf16  # TRL's default, which other hardware refuses or emulates
     return SFTTrainer(
         task.model, SFTConfig(**options), train_dataset=dataset, processing_class=task.tokenizer

@@ -17,7 +17,7 @@ def write_stand_ins(folder: Path) -> Path:
         **{f"translation/mafand-en-yor/{split}.json": translations for split in ("train", "dev")},
         **{f"summarization/scitldr/{split}.jsonl": summaries for split in ("train", "dev")},
         **{f"text/wikitext-2/{split}.txt": texts for split in ("test", "valid")},
-        "chat/alpaca.json": [json.dumps([{"instruction": text, "output": text} for text in texts])],
+        "chat/alpaca.json": [json.dumps([{"instruction": en, "output": en} for en, _ in pairs])],
         "translation/multi30k/test2016.en": [english for english, _ in pairs],
     }
     for name, lines in files.items():

@@ -15,7 +15,11 @@ from .jobs import TASKS, Setup, examples, single_rows
 from .rows import SEQLAB, WARMUP, Row
 
 
-def _train_seqlab(task: sl.Task, folder: str, *, row: Row, updates: int) -> dict[str, float]:
+def count_updates(task: sl.Task, row: Row) -> int:
+    return -(-sum(1 for _ in single_rows(task)) // row.batch)
+
+
+def train_seqlab(task: sl.Task, folder: str, *, row: Row, updates: int) -> Clock:
     def is_enough(budget: int) -> bool:
         return task.count_updates(batch_tokens=budget, seed=0, epoch=0) <= updates
 
@@ -25,7 +29,7 @@ def _train_seqlab(task: sl.Task, folder: str, *, row: Row, updates: int) -> dict
     train(
         task, folder, epochs=1, batch_tokens=budget, progress=lambda each: clock.tick(each["tokens"]), **rates
     )
-    return clock.figures()
+    return clock
 
 
 @torch.no_grad()
@@ -56,10 +60,10 @@ def measure(name: str, row: Row, side: str, setup: Setup) -> dict[str, float]:
     torch.manual_seed(0)
     task = TASKS[name](setup)
     task.report.valid = None  # neither side validates on the clock
-    updates = -(-sum(1 for _ in single_rows(task)) // row.batch)
+    updates = count_updates(task, row)
     with TemporaryDirectory() as folder:
         if side == SEQLAB:
-            figures = _train_seqlab(task, folder, row=row, updates=updates)
+            figures = train_seqlab(task, folder, row=row, updates=updates).figures()
         else:
             from .peers import train_peer  # their imports must not count in seqlab's memory
 
