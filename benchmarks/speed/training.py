@@ -38,11 +38,11 @@ def _validation_loss(task: sl.Task) -> float:
     total = count = 0
     for batch in task.validation_batches(batch_tokens=512):
         labels = int(task.counts(batch)["token"].sum())
+        inputs = batch.tensors(task.model.device)
+        if isinstance(task, sl.Chat):  # or packed conversations would see each other
+            inputs = task._isolated(inputs)
         # Accelerate leaves a trainer's model with a `forward` of its own, in mixed precision.
-        total += (
-            float(type(task.model).forward(task.model.eval(), **batch.tensors(task.model.device)).loss)
-            * labels
-        )
+        total += float(type(task.model).forward(task.model.eval(), **inputs).loss) * labels
         count += labels
     return total / count
 
