@@ -79,7 +79,9 @@ def test_an_error_in_the_users_callback_loses_no_update(new_task, assert_as_if_u
 def test_a_failed_save_keeps_the_checkpoint_before(new_task, assert_as_if_unbroken, tmp_path, monkeypatch):
     def fill_the_disk(row):
         if row["step"] == 5:
-            monkeypatch.setattr(checkpoints, "_digest", lambda path: (_ for _ in ()).throw(OSError("full")))
+            monkeypatch.setattr(
+                checkpoints, "_record_digest", lambda _: (_ for _ in ()).throw(OSError("full"))
+            )
 
     with pytest.raises(OSError, match="full"):
         sl.train(new_task(), tmp_path, save_every=3, progress=fill_the_disk, **CALL)
@@ -205,3 +207,14 @@ def test_another_runs_model_or_other_dropout_is_refused(tiny_folder, tmp_path):
         sl.train(translation(other.model_dir), tmp_path / "next", steps=1)
     with pytest.raises(sl.InputError, match="dropout: was"):
         sl.train(translation(one.model_dir, dropout=0.3), tmp_path / "next", steps=1)
+
+
+def test_the_digest_taken_from_memory_is_the_files(tmp_path):
+    numbers = torch.arange(12.0).view(3, 4)
+    kinds = [torch.bool, torch.bfloat16, torch.float64, torch.int8, torch.float32]
+    tensors = {f"{index}": (numbers + index).to(kind) for index, kind in enumerate(kinds)}
+    tensors |= {"turned": numbers.T, "step": torch.tensor(3.0), "empty": torch.zeros(0, 4)}
+    for content in (tensors, {}):
+        assert checkpoints._write_tensors(content, tmp_path / "file") == checkpoints._digest(
+            tmp_path / "file"
+        )

@@ -17,14 +17,10 @@ from torch import nn
 
 from ..errors import InputError
 from ..notices import notify
-from .checkpoints import changing_tensors
+from .checkpoints import as_bytes, changing_tensors
 from .contract import Task
 
 # %% ../../nbs/training/snapshots.ipynb #754df608
-def _as_bytes(tensor: torch.Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
-
-
 class Snapshot:
     """The tensors of `model` that training changes, and those named in `also`, as they are now."""
 
@@ -35,7 +31,7 @@ class Snapshot:
         others = {name: stored[name] for name in also if name in stored}
         for name, tensor in (changing_tensors(model) | others).items():
             self._layout[name] = tensor.shape, tensor.dtype
-            self._file.write(_as_bytes(tensor.cpu()))
+            self._file.write(as_bytes(tensor.cpu()))
 
     def fits(self, model: nn.Module) -> bool:
         """Whether `model` still has each tensor, in its shape."""
@@ -47,7 +43,7 @@ class Snapshot:
         tensors = model.state_dict()
         for name, (shape, dtype) in self._layout.items():
             saved = torch.empty(shape, dtype=dtype)
-            self._file.readinto(_as_bytes(saved))
+            self._file.readinto(as_bytes(saved))
             tensors[name].copy_(saved)
 
 # %% ../../nbs/training/snapshots.ipynb #f3f8e669
