@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # Setup compiles nothing, which saves minutes. The modules that are used must then be kept once compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint exports notebooks pytest faults export docs bench bench-quick test-colab screenshots
+.PHONY: setup demo test other-checks lint exports notebooks pytest faults export docs bench bench-quick test-colab screenshots
 
 setup: $(VENV)/.installed
 
@@ -23,9 +23,12 @@ $(VENV)/.installed: settings.ini setup.py
 demo: setup
 	$(BIN)/seqlab demo
 
+# The other checks take the processor time that pytest leaves while it waits for processes and the browser.
 test: setup
-	$(MAKE) --jobs 2 bench-quick lint exports
-	$(MAKE) notebooks pytest
+	$(MAKE) --jobs 2 --output-sync pytest other-checks
+
+other-checks: setup
+	nice $(MAKE) --jobs 1 lint exports notebooks bench-quick
 
 lint: setup
 	$(BIN)/ruff check
@@ -48,7 +51,7 @@ pytest: setup
 faults: setup
 	OMP_NUM_THREADS=1 $(BIN)/python tests/kills.py
 
-# About an hour and a half on two cores. BENCH='--rows chat' measures one row again.
+# BENCH='--rows chat' measures one row again.
 bench: setup
 	SEQLAB_DATA=$(SEQLAB_DATA) $(BIN)/python -m benchmarks.speed $(BENCH)
 
