@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
-from speed.clock import peak_bytes
+from speed.clock import peak_host_bytes
 
 from seqlab import audit
 
@@ -27,9 +27,9 @@ def write_pairs(data: Path, folder: Path, size: int) -> list[Path]:
 def main(data: Path, pairs: int) -> None:
     with TemporaryDirectory() as scratch:
         paths = write_pairs(data, Path(scratch), pairs)
-        before, started = peak_bytes(), perf_counter()
+        before, started = peak_host_bytes(), perf_counter()
         report = audit(*paths)
-        seconds, added = perf_counter() - started, peak_bytes() - before
+        seconds, added = perf_counter() - started, peak_host_bytes() - before
         print(f"{pairs:,} pairs: {seconds:.0f} s, {added / 1e6:,.0f} MB above the imports\n{report.slips}")
 
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
-from speed.clock import peak_bytes
+from speed.clock import peak_host_bytes
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import seqlab as sl
@@ -41,7 +41,7 @@ def measure_preparing(data: Path, size: int) -> dict[str, float]:
             task = sl.Chat(model, conversations, tokenizer=tokenizer, max_length=MAX_LENGTH)
         reading, preparing, again = np.diff([*clock, perf_counter()]).tolist()
     figures = {"reading s": reading, "preparing s": preparing, "from cache s": again}
-    return figures | {"peak GB": peak_bytes() / 1e9, "% full": 100 * task.report.fill}
+    return figures | {"peak GB": peak_host_bytes() / 1e9, "% full": 100 * task.report.fill}
 
 
 def growth(sizes: list[int]) -> None:

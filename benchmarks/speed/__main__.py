@@ -13,7 +13,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from .report import PAGE, RESULTS, Figures, Runs, publish
-from .rows import ROWS, Row
+from .rows import ROWS, SEQLAB, TRL_TRAINER, Row
 from .side import measure
 from .stand_ins import write_stand_ins
 
@@ -46,8 +46,9 @@ def main(options: argparse.Namespace, results: Path, page: Path) -> None:
     for name in options.rows:
         runs = _measure(name, ROWS[name], options)
         machine = runs[ROWS[name].sides[0]][0]["machine"]
-        table = {key: row for key, row in table.items() if next(iter(row.values()))[0]["machine"] == machine}
-        table[name] = runs
+        if stale := [key for key, row in table.items() if row[SEQLAB][0]["machine"] != machine]:
+            print(f"Dropping the rows of another machine or other versions: {', '.join(stale)}")
+        table = {key: row for key, row in table.items() if key not in stale} | {name: runs}
         lines = (f"{json.dumps(key)}: {json.dumps(table[key])}" for key in ROWS if key in table)
         results.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
     print(publish(table, page))
@@ -57,13 +58,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA") or "../shared/data")
     parser.add_argument(
-        "--rows", nargs="*", choices=ROWS, default=list(ROWS), help="the rest keep their figures"
+        "--rows",
+        nargs="*",
+        choices=ROWS,
+        default=list(ROWS),
+        help="the rest stay, if they are this machine's",
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale", type=int, default=1, help="times as much data, as a GPU wants")
     parser.add_argument("--quick", action="store_true", help="tiny models, and nothing is kept")
     chosen = parser.parse_args()
-    _PROCESSES.set_forkserver_preload([f"{__package__}.side", *[f"{__package__}.peers"] * chosen.quick])
+    peers = [f"{__package__}.peers", TRL_TRAINER] if chosen.quick else []
+    _PROCESSES.set_forkserver_preload([f"{__package__}.side", *peers])
     if chosen.quick:
         with TemporaryDirectory() as scratch:
             chosen.data = write_stand_ins(Path(scratch))

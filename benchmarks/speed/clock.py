@@ -35,11 +35,13 @@ class Clock:
         return figures | {"seconds": now() - self.started, "peak": peak_bytes()}
 
 
+def peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def peak_bytes() -> int:
     """On the GPU if there is one, and else of the whole process."""
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak_host_bytes()
 
 
 def matmul_rate(dtype: torch.dtype, quick: bool) -> float:

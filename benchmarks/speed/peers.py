@@ -1,5 +1,6 @@
 """transformers' trainers and TRL's, with their defaults or tuned, on the rows of a seqlab task."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -7,7 +8,6 @@ import transformers as hf
 from datasets import Dataset
 from transformers import Seq2SeqTrainer  # now, as transformers would import it on the clock
 from transformers.trainer_pt_utils import get_length_grouped_indices
-from trl import SFTConfig, SFTTrainer
 
 import seqlab as sl
 from seqlab.objectives.passages import NO_LOSS
@@ -15,7 +15,7 @@ from seqlab.training.devices import hardware
 
 from .clock import Clock
 from .jobs import Example
-from .rows import BY_SOURCE, DEFAULTS, WARMUP, Row
+from .rows import BY_SOURCE, DEFAULTS, TRL_TRAINER, WARMUP, Row
 
 _BATCHES_SORTED_TOGETHER = 50
 
@@ -61,6 +61,8 @@ def _trainer(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict
 
 
 def _trl(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict[str, Any]) -> hf.Trainer:
+    from trl import SFTConfig, SFTTrainer
+
     if side == DEFAULTS:
         options |= {"per_device_train_batch_size": -(-len(dataset) // options["max_steps"])}
     else:
@@ -78,6 +80,8 @@ def train_peer(
     task: sl.Task, examples: list[Example], folder: str, *, row: Row, side: str, updates: int
 ) -> dict[str, float]:
     build = _trl if isinstance(task, sl.Chat) else _trainer
+    if build is _trl:  # before the clock starts, and in no other peer's memory
+        import_module(TRL_TRAINER)
     options = {"output_dir": folder, "max_steps": updates, "use_cpu": not torch.cuda.is_available()}
     options |= {"learning_rate": row.lr, "lr_scheduler_type": "cosine", "warmup_steps": WARMUP}
     options |= {"report_to": "none", "disable_tqdm": True}

@@ -20,7 +20,13 @@ _SIDES = {SEQLAB: "seqlab", TUNED: "tuned", BY_SOURCE: "tuned, by source length"
 def _rows(table: dict[str, Runs]) -> Iterator[tuple[Row, Runs]]:
     for name, row in ROWS.items():
         if name in table and (row.peers_from or name) in table:
-            yield row, table[row.peers_from or name] | table[name]
+            runs = table[row.peers_from or name] | table[name]
+            # Borrowed peers may have been measured at another scale.
+            if (
+                len({(own[0]["updates"], own[0]["tokens"]) for own in runs.values()}) == 1
+                or not row.peers_from
+            ):
+                yield row, runs
 
 
 def _whole(figures: Figures) -> float:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 SEQLAB, TUNED, DEFAULTS, BY_SOURCE = "seqlab", "tuned", "defaults", "by-source"
 WARMUP = 1  # updates
+TRL_TRAINER = "trl.trainer.sft_trainer"
 
 
 @dataclass(frozen=True)
