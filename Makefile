@@ -27,8 +27,9 @@ demo: setup
 test: setup
 	$(MAKE) --jobs 2 --output-sync pytest other-checks
 
+# The notebooks come last, as only they can use both cores once pytest has ended.
 other-checks: setup
-	nice $(MAKE) --jobs 1 lint exports notebooks bench-quick
+	nice $(MAKE) --jobs 1 lint exports bench-quick notebooks
 
 lint: setup
 	$(BIN)/ruff check
