@@ -2529,7 +2529,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'seqlab.training.ranks._Failure': ('training/ranks.html#_failure', 'seqlab/training/ranks.py'),
                                        'seqlab.training.ranks._OtherProcessRefused': ( 'training/ranks.html#_otherprocessrefused',
                                                                                        'seqlab/training/ranks.py'),
-                                       'seqlab.training.ranks._channel_within': ( 'training/ranks.html#_channel_within',
+                                       'seqlab.training.ranks._close_channels': ( 'training/ranks.html#_close_channels',
                                                                                   'seqlab/training/ranks.py'),
                                        'seqlab.training.ranks._exchange': ('training/ranks.html#_exchange', 'seqlab/training/ranks.py'),
                                        'seqlab.training.ranks._known': ('training/ranks.html#_known', 'seqlab/training/ranks.py'),

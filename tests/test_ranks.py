@@ -1,5 +1,6 @@
 """Several real processes, on Gloo over loopback."""
 
+import atexit
 import math
 import os
 import shutil
@@ -7,6 +8,7 @@ import signal
 import time
 from functools import cache
 
+import psutil
 import pytest
 import torch
 from five_jobs import FAMILIES, JOBS, assert_alike, assert_identical, build, last_state
@@ -17,6 +19,8 @@ from tiny_tasks import assert_same_weights, interrupt_at, weights
 
 import seqlab as sl
 from seqlab.shards.token_writing import scratch_prefix
+from seqlab.training.devices import processes
+from seqlab.training.ranks import as_a_team
 from seqlab.training.slurm import torch_variables
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these compare with a run on the CPU")
@@ -92,6 +96,22 @@ def test_a_run_moves_from_two_processes_to_one_and_back(folders, alone, tmp_path
     assert len(train(progress=interrupt_at(2)).history) == 2
     assert together(lambda rank: train().status) == ["finished"] * 2
     assert_same_training(sl.load_run(tmp_path), alone("translation"))
+
+
+def test_the_threads_of_the_last_meeting_end_before_python_does():
+    def meet_and_exit(_):
+        processes().wait_for_everyone()
+        threads = psutil.Process().num_threads
+        before = threads()
+        with as_a_team():
+            assert threads() > before
+        atexit._run_exitfuncs()
+        deadline = time.monotonic() + 30
+        while threads() > before:  # the system lists a thread for a moment after its end
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    assert together(meet_and_exit) == [None, None]
 
 
 @BOTH_WAYS

@@ -6,12 +6,12 @@
 __all__ = ['Value', 'channel', 'OtherProcessFailed', 'gather', 'meet', 'anyone', 'as_a_team', 'in_lockstep']
 
 # %% ../../nbs/training/ranks.ipynb #943328dd
+import atexit
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -32,14 +32,22 @@ def _longest_wait() -> timedelta:
     return timedelta(minutes=int(minutes))
 
 
-@cache
-def _channel_within(world: object) -> Any:
-    return dist.new_group(backend="gloo", timeout=_longest_wait())
+_channels: dict[object, Any] = {}  # by world, as a program may close one and open another
 
 
 def channel() -> Any:
     """The Gloo group of all processes."""
-    return _channel_within(dist.group.WORLD)
+    if dist.group.WORLD not in _channels:
+        _channels[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_longest_wait())
+    return _channels[dist.group.WORLD]
+
+
+@atexit.register
+def _close_channels() -> None:
+    """End Gloo's threads. One that frees a tensor while Python shuts down aborts the process."""
+    if _channels and dist.group.WORLD in _channels:
+        dist.destroy_process_group(channel())
+    _channels.clear()
 
 # %% ../../nbs/training/ranks.ipynb #2fdca739
 Value = TypeVar("Value")
