@@ -39,10 +39,10 @@ def channel() -> Any:
     """The Gloo group of all processes."""
     if dist.group.WORLD not in _channels:
         _channels[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_longest_wait())
+        atexit.register(_close_channels)  # not at import, as a forked worker drops inherited handlers
     return _channels[dist.group.WORLD]
 
 
-@atexit.register
 def _close_channels() -> None:
     """End Gloo's threads. One that frees a tensor while Python shuts down aborts the process."""
     if _channels and dist.group.WORLD in _channels:
