@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import seqlab as sl
-from seqlab.training.devices import hardware
+from seqlab.distributed.processes import hardware
 
 MODEL, LIMIT = "google-t5/t5-small", 100
 

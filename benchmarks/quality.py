@@ -25,9 +25,9 @@ import transformers as hf
 from datasets import Dataset, concatenate_datasets
 
 import seqlab as sl
-from seqlab.plots import label, new_plot
+from seqlab.display.plots import label, new_plot
+from seqlab.distributed.processes import hardware
 from seqlab.text.preparation import prepare_text
-from seqlab.training.devices import hardware
 
 MODEL, WARMUP = "google-t5/t5-small", 20
 LANGUAGES = {"yor": "Yoruba", "bkw": "Bekwel"}

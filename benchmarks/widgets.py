@@ -16,8 +16,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 import seqlab as sl
+from seqlab.distributed.processes import hardware
 from seqlab.notices import logger
-from seqlab.training.devices import hardware
 
 CORPORA = [
     (["mafand-en-yor/train.json"], "en", "yor"),

@@ -11,7 +11,7 @@ from tiny_tasks import assert_same_weights, timeless, translation
 
 import seqlab as sl
 import seqlab.training.loop  # for the forks, as are the classes below
-from seqlab.training.checkpoints import checkpoints_in
+from seqlab.runs.checkpoint import checkpoints_in
 
 _ = sl.Translation, sl.Summarization, sl.MaskedLM, sl.Denoising, sl.Chat
 _ = hf.T5ForConditionalGeneration, hf.BartForConditionalGeneration, hf.BertForPreTraining, hf.LlamaForCausalLM

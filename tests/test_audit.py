@@ -11,7 +11,7 @@ from openpyxl import load_workbook
 
 import seqlab as sl
 from seqlab.cli.main import main
-from seqlab.corpora.characters import mended
+from seqlab.corpora.audit.characters import mended
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "yo"}
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqlab.batching.batch import Batch, input_side, micro_batches
-from seqlab.batching.plans import plan_epoch
 from seqlab.batching.rows import RowWriter, truncate
+from seqlab.batching.sampler import plan_epoch
 
 lengths = st.lists(st.tuples(st.integers(1, 60), st.integers(1, 60)), min_size=1, max_size=200).map(np.array)
 

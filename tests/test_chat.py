@@ -10,7 +10,7 @@ from widget_driver import HOSTILE, Driver, visible_parts
 
 import seqlab as sl
 from seqlab.cli.main import main
-from seqlab.tasks import chat_rows
+from seqlab.tasks.chat import examples as chat_rows
 
 PLAIN = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
 

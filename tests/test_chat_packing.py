@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 from transformers.utils import is_flash_attn_2_available
 
 import seqlab as sl
-from seqlab.batching.isolation import isolating_arguments
 from seqlab.batching.packing import best_fit, plan_packed
+from seqlab.models.isolation import isolating_arguments
 from seqlab.training.objective import Objective
 
 FAMILIES = [

@@ -5,7 +5,7 @@ import pytest
 from tiny_models import PAIRS
 
 import seqlab as sl
-from seqlab.evaluation.significance import paired_test
+from seqlab.metrics.significance import paired_test
 
 ROWS = [
     (f"<b>{english}</b>", "The dog." if row % 4 else "The $cat$ & dog.")

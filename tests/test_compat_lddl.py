@@ -14,7 +14,7 @@ from lddl_shards import PIECES, npy, numbers_in, write_numbered, write_rows
 from torch.utils.data import DataLoader
 
 from seqlab.compat import get_bert_pretrain_data_loader
-from seqlab.compat.lddl_rows import Deal, shuffled
+from seqlab.compat.lddl.rows import Deal, shuffled
 from seqlab.shards.layout import ShardFile
 
 ROW = {"A": "the [MASK]", "B": "dog ##s", "is_random_next": True}

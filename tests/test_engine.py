@@ -20,8 +20,8 @@ from tiny_tasks import assert_same_weights, translation, weights
 
 import seqlab as sl
 from seqlab.cli.main import main
-from seqlab.evaluation import generation
-from seqlab.evaluation.flags import loops
+from seqlab.inference import generate
+from seqlab.inference.flags import loops
 from seqlab.vocab.encoding import decode_texts, encode_texts, special_tokens
 
 NEW_CODES = {"nllb": "new_Latn", "m2m100": "nc", "mbart": "nl_NS", "mbart50": "nl_NS"}
@@ -212,7 +212,7 @@ def test_results_show_users_text_as_text(taught):
 
 
 def test_the_batch_shrinks_when_the_memory_runs_out(taught, monkeypatch, capsys):
-    monkeypatch.setattr(generation, "_CHUNK_TEXTS", 8)
+    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 8)
     translator = sl.Translator(taught("nllb"))
     texts, results = translator.translate(SOURCES, max_length=20), translator.inspect(SOURCES, max_length=20)
 
@@ -233,7 +233,7 @@ def test_the_batch_shrinks_when_the_memory_runs_out(taught, monkeypatch, capsys)
 
 
 def test_the_command_keeps_lines_in_step_across_chunks(taught, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(generation, "_CHUNK_TEXTS", 3)
+    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 3)
     pairs = [("", ""), TAUGHT[0], (" ", ""), ("", ""), ("", ""), ("\t", ""), TAUGHT[2], TAUGHT[3], ("", "")]
     lines = [source for source, _ in pairs] + ["Thank you ߒ\u2028"]
     (tmp_path / "in").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
@@ -247,7 +247,7 @@ def test_the_command_keeps_lines_in_step_across_chunks(taught, tmp_path, monkeyp
 
 
 def test_the_command_writes_before_its_input_ends(taught, tmp_path, monkeypatch):
-    monkeypatch.setattr(generation, "_CHUNK_TEXTS", 2)
+    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 2)
     folder, partial, early = taught("nllb"), tmp_path / "out.partial", []
     os.mkfifo(tmp_path / "in")
 
@@ -268,7 +268,7 @@ def test_the_command_writes_before_its_input_ends(taught, tmp_path, monkeypatch)
 
 
 def test_the_commands_memory_does_not_grow_with_the_file(taught, tmp_path, monkeypatch):
-    monkeypatch.setattr(generation, "_CHUNK_TEXTS", 200)
+    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 200)
     folder, peaks = taught("t5"), []
     for count in (400, 8000):
         (tmp_path / "in").write_text(
@@ -286,7 +286,7 @@ def test_a_bad_line_is_found_before_the_work_and_an_interrupt_leaves_no_finished
     taught, tmp_path, monkeypatch, capsys
 ):
     command = ["translate", taught("t5"), tmp_path / "in", "--output", tmp_path / "out"]
-    monkeypatch.setattr(generation, "_CHUNK_TEXTS", 1)
+    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 1)
     (tmp_path / "in").write_bytes(b"Thank you\ncaf\xe9\n")
     assert seqlab(*command) == 2
     assert "line 2" in capsys.readouterr().err
@@ -296,7 +296,7 @@ def test_a_bad_line_is_found_before_the_work_and_an_interrupt_leaves_no_finished
         if source == "stop":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(generation, "loops", interrupted)
+    monkeypatch.setattr(generate, "loops", interrupted)
     (tmp_path / "in").write_text("Thank you\nstop\n")
     assert seqlab(*command) == 130
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out.partial"]

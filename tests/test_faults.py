@@ -19,7 +19,7 @@ from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, interrupt_at, sgd, weights
 
 import seqlab as sl
-from seqlab.training import checkpoints
+from seqlab.runs import checkpoint
 
 CALL = {"steps": 6, "batch_tokens": 240, "eval_every": 3, "precision": "fp32"}
 
@@ -121,7 +121,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_says_how_much_room_is_needed(
 
     def fill_the_disk(row):
         if row["step"] == 3:
-            monkeypatch.setattr(checkpoints, "save_file", write_to_a_full_device)
+            monkeypatch.setattr(checkpoint, "save_file", write_to_a_full_device)
 
     with pytest.raises(OSError, match=r"no room for the checkpoint of update 4: it needs (\d+)kB") as caught:
         train(tmp_path, save_every=2, progress=fill_the_disk)

@@ -9,7 +9,7 @@ from tiny_models import PAIRS
 from transformers import AutoModelForSeq2SeqLM
 
 import seqlab as sl
-from seqlab.training.rate_sweep import RateSweep
+from seqlab.training.lr_finder import RateSweep
 
 QUICK = {"steps": 4, "lr_start": 1e-4, "lr_end": 1e-2, "batch_tokens": 100, "precision": "fp32"}
 

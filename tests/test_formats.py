@@ -18,8 +18,9 @@ from openpyxl import Workbook
 from pyarrow import parquet
 
 import seqlab as sl
-from seqlab.corpora import limits, workbooks
-from seqlab.corpora.exports import write_table
+from seqlab.corpora import limits
+from seqlab.corpora.audit.exports import write_table
+from seqlab.corpora.formats import workbooks
 
 PAIRS = [("Good morning", "Ẹ káàárọ̀"), ("NA", "007")]
 TABLE = [("en", "yo"), *PAIRS]

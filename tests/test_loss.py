@@ -5,8 +5,9 @@ from tiny_models import FAMILIES
 from tiny_tasks import TwoLosses, sgd, translation, weights
 
 import seqlab as sl
-from seqlab.training import token_loss
-from seqlab.training.dropout import FastDropout
+from seqlab.losses import lm_head
+from seqlab.losses.cross_entropy import loss_from_logits
+from seqlab.models.dropout import FastDropout
 from seqlab.training.objective import Objective, low_memory_loss_is_exact
 
 ONE_PLAIN_STEP = {"steps": 1, "lr": 1.0, "schedule": "constant", "optimizer": sgd, "clip_norm": None}
@@ -35,7 +36,7 @@ def own_loss(task, inputs, smoothing):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_the_fast_loss_and_gradients_are_the_models_own(tiny_folder, family, smoothing, monkeypatch):
-    monkeypatch.setattr(token_loss, "_NARROWEST_SLICE", 9)
+    monkeypatch.setattr(lm_head, "_NARROWEST_SLICE", 9)
     task = translation(tiny_folder(family), family, pairs=[("Hello", "Ẹ káàárọ̀"), ("a b c", "ɓa " * 40)])
     batch = first_update(task)
     assert low_memory_loss_is_exact(task, batch)
@@ -150,21 +151,21 @@ def output_layer(positions=12, width=8, vocabulary=50):
 
 
 def plain_gradients(tensors, labels, smoothing=0.0):
-    loss = token_loss.loss_from_logits(torch.nn.functional.linear(*tensors), labels, smoothing)
+    loss = loss_from_logits(torch.nn.functional.linear(*tensors), labels, smoothing)
     return torch.autograd.grad(loss.total, tensors)
 
 
 @pytest.fixture
 def narrow_slices(monkeypatch):
-    monkeypatch.setattr(token_loss, "_NARROWEST_SLICE", 2)
-    monkeypatch.setattr(token_loss, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(lm_head, "_NARROWEST_SLICE", 2)
+    monkeypatch.setattr(lm_head, "_KEPT_BYTES", 0)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 def test_slices_with_no_room_to_be_kept_are_computed_again(narrow_slices, monkeypatch, smoothing):
-    (tensors, labels), score, calls = output_layer(), token_loss._score, []
-    monkeypatch.setattr(token_loss, "_score", lambda *given: calls.append(1) or score(*given))
-    total = token_loss.loss_from_hidden(*tensors, labels, smoothing).total
+    (tensors, labels), score, calls = output_layer(), lm_head._score, []
+    monkeypatch.setattr(lm_head, "_score", lambda *given: calls.append(1) or score(*given))
+    total = lm_head.loss_from_hidden(*tensors, labels, smoothing).total
     slices = len(calls)
     found = torch.autograd.grad(total, tensors)
     assert 1 < slices < len(calls) < 2 * slices
@@ -172,12 +173,12 @@ def test_slices_with_no_room_to_be_kept_are_computed_again(narrow_slices, monkey
 
 
 def test_the_tables_gradient_adds_up_over_passes_in_one_block_of_memory(narrow_slices):
-    (tensors, labels), kept, places = output_layer(), token_loss.TableGradient(), set()
+    (tensors, labels), kept, places = output_layer(), lm_head.TableGradient(), set()
     table, once = tensors[1], plain_gradients(tensors, labels)[1]
     for passes in (2, 1):
         table.grad = None
         for _ in range(passes):
-            token_loss.loss_from_hidden(*tensors, labels, gradient=kept).total.backward()
+            lm_head.loss_from_hidden(*tensors, labels, gradient=kept).total.backward()
         torch.testing.assert_close(table.grad, passes * once)
         places.add(table.grad.data_ptr())
     assert len(places) == 1
@@ -187,13 +188,13 @@ def test_labels_that_are_all_but_certain_keep_their_small_gradient_in_bf16(narro
     table, labels = torch.eye(16).requires_grad_(), torch.arange(16)[None]
     tensors = [(10 * torch.eye(16)[None]).requires_grad_(), table, torch.zeros(16, requires_grad=True)]
     with torch.autocast("cpu", torch.bfloat16):
-        total = token_loss.loss_from_hidden(*tensors, labels).total
+        total = lm_head.loss_from_hidden(*tensors, labels).total
     found, expected = torch.autograd.grad(total, table)[0], plain_gradients(tensors, labels)[1]
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
 
 
 def test_a_pass_without_labels_adds_nothing(narrow_slices):
     tensors, labels = output_layer()
-    loss = token_loss.loss_from_hidden(*tensors, torch.full_like(labels, -100))
+    loss = lm_head.loss_from_hidden(*tensors, torch.full_like(labels, -100))
     assert loss.total == loss.correct == 0
     assert not any(each.any() for each in torch.autograd.grad(loss.total, tensors))

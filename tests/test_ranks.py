@@ -18,10 +18,10 @@ from test_faults import limit_memory
 from tiny_tasks import assert_same_weights, interrupt_at, weights
 
 import seqlab as sl
+from seqlab.distributed.comm import synchronised_errors
+from seqlab.distributed.processes import processes
+from seqlab.distributed.slurm import torch_variables
 from seqlab.shards.token_writing import scratch_prefix
-from seqlab.training.devices import processes
-from seqlab.training.ranks import as_a_team
-from seqlab.training.slurm import torch_variables
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these compare with a run on the CPU")
 CALL = {"steps": 4, "batch_tokens": 240, "micro_batch_tokens": 70, "eval_every": 2, "precision": "fp32"}
@@ -103,7 +103,7 @@ def test_the_threads_of_the_last_meeting_end_before_python_does():
         processes().wait_for_everyone()
         threads = psutil.Process().num_threads
         before = threads()
-        with as_a_team():
+        with synchronised_errors():
             assert threads() > before
         atexit._run_exitfuncs()
         deadline = time.monotonic() + 30

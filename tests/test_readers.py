@@ -11,8 +11,9 @@ from datasets import Dataset, DatasetDict
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from seqlab.corpora import json_files, storage
-from seqlab.corpora.lines import MAX_CHARACTERS, read_lines
+from seqlab.corpora import storage
+from seqlab.corpora.formats import json_files
+from seqlab.corpora.formats.lines import MAX_CHARACTERS, read_lines
 from seqlab.corpora.parallel import read_parallel
 from seqlab.corpora.summaries import read_summaries
 from seqlab.errors import InputError

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 from seqlab.errors import InputError
-from seqlab.evaluation.rouge import rouge
-from seqlab.evaluation.scores import Scores
-from seqlab.evaluation.significance import paired_test, sentence_scores
-from seqlab.evaluation.translation_scores import translation_scores
+from seqlab.metrics.rouge import rouge
+from seqlab.metrics.scores import Scores
+from seqlab.metrics.significance import paired_test, sentence_scores
+from seqlab.metrics.translation import translation_scores
 
 REFERENCES = [f"the train leaves platform {number} at noon" for number in range(12)]
 POOR = [f"train goes from platform {number} at noon" for number in range(12)]
@@ -194,9 +194,9 @@ def test_a_whole_file_in_one_row_is_refused():
 def test_another_process_agrees_and_stays_light():
     script = f"""
 import logging, sys
-import seqlab.evaluation.significance, seqlab.training.schedules
+import seqlab.metrics.significance, seqlab.training.schedules
 assert not {{"torch", "nltk", "absl"}} & set(sys.modules)
-print(seqlab.evaluation.rouge.rouge({[*POOR[:6], *GOOD[6:]]}, {REFERENCES}, stem=True))
+print(seqlab.metrics.rouge.rouge({[*POOR[:6], *GOOD[6:]]}, {REFERENCES}, stem=True))
 assert not logging.root.handlers and "torch" not in sys.modules
 """
     printed = subprocess.run(

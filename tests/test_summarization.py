@@ -12,9 +12,10 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import seqlab as sl
 from seqlab.batching.batch import micro_batches
 from seqlab.cli.main import main
+from seqlab.training.config import TrainConfig
 from seqlab.training.objective import Objective, low_memory_loss_is_exact
-from seqlab.training.settings import Request, resolve
-from seqlab.training.updates import updater_for
+from seqlab.training.settings import resolve
+from seqlab.training.step import train_step_for
 from seqlab.training.validation import validate
 
 SENTENCES = [english for english, _ in PAIRS]
@@ -251,8 +252,8 @@ def test_a_summarizer_refuses_a_limit_that_cannot_work(max_length, tiny_folder):
 
 
 def validated(task, **options):
-    with updater_for(task, resolve(task, Request(steps=1, precision="fp32", **options))) as updater:
-        return validate(updater, Event())
+    with train_step_for(task, resolve(task, TrainConfig(steps=1, precision="fp32", **options))) as train_step:
+        return validate(train_step, Event())
 
 
 def test_validation_loss_weights_every_token_equally(tiny_folder):

@@ -12,7 +12,8 @@ from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, translation, weights
 
 import seqlab as sl
-from seqlab.training.devices import Hardware, automatic_precision, hardware
+from seqlab.distributed.processes import hardware
+from seqlab.models.precision import Hardware, automatic_precision
 from seqlab.training.progress import ProgressBar
 
 
@@ -155,7 +156,7 @@ def test_automatic_precision(device, t5, nllb):
 def test_emulated_bf16_does_not_count(monkeypatch, major, native):
     card = type("Card", (), {"name": "GPU", "total_memory": 1, "major": major})
     state = type("State", (), {"device": torch.device("cuda")})
-    monkeypatch.setattr("seqlab.training.devices.processes", lambda: state)
+    monkeypatch.setattr("seqlab.distributed.processes.processes", lambda: state)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     assert hardware().native_bf16 is native

@@ -7,10 +7,10 @@ from transformers import AutoTokenizer
 from widget_driver import HOSTILE, Driver, Markup
 
 import seqlab as sl
+from seqlab.arrays import NO_LOSS
 from seqlab.batching.batch import Batch, input_side
-from seqlab.objectives.passages import NO_LOSS
-from seqlab.training.contract import Task
 from seqlab.training.report import DroppedRow, Report, TruncatedRow
+from seqlab.training.task import Task
 from seqlab.widgets.batch_views import Spelling
 from seqlab.widgets.report_views import lengths_plot
 

@@ -9,11 +9,11 @@ from tiny_encoders import tokenizer_of
 from tiny_models import LANGUAGES, PAIRS
 
 import seqlab as sl
+from seqlab.arrays import NO_LOSS
 from seqlab.batching.batch import Batch, input_side
-from seqlab.objectives.passages import NO_LOSS
-from seqlab.training.contract import Task
+from seqlab.losses.cross_entropy import loss_from_logits
 from seqlab.training.report import Report
-from seqlab.training.token_loss import loss_from_logits
+from seqlab.training.task import Task
 
 
 def translation(folder, family="t5", pairs=PAIRS, dropout=0.0, **options):

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import torch
 
-from seqlab.training.devices import processes
+from seqlab.distributed.processes import processes
 
 
 def now() -> float:

@@ -13,8 +13,8 @@ from datasets import Dataset
 from tokenizers import SentencePieceBPETokenizer
 
 import seqlab as sl
+from seqlab.arrays import NO_LOSS
 from seqlab.batching.batch import Batch
-from seqlab.objectives.passages import NO_LOSS
 
 T5, BERT, SMOL = "google-t5/t5-small", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 NLLB_PIECES, NLLB_LEARNED, NLLB_SPARE_ROWS = 256_206, 13_000, 2

@@ -10,8 +10,8 @@ from transformers import Seq2SeqTrainer  # now, as transformers would import it 
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 import seqlab as sl
-from seqlab.objectives.passages import NO_LOSS
-from seqlab.training.devices import hardware
+from seqlab.arrays import NO_LOSS
+from seqlab.distributed.processes import hardware
 
 from .clock import Clock
 from .jobs import Example

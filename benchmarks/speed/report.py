@@ -100,7 +100,7 @@ def tables(table: dict[str, Runs]) -> str:
 
 
 def _draw(table: dict[str, Runs], path: Path) -> None:
-    from seqlab.plots import COLOURS, INK, label, new_plot
+    from seqlab.display.plots import COLOURS, INK, label, new_plot
 
     rows = list(_rows(table))[::-1]
     plot, [axes] = new_plot(width=7.5, height=1 + 0.33 * len(rows))

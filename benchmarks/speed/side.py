@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from seqlab.training.devices import hardware
+from seqlab.distributed.processes import hardware
 
 from . import training, translating
 from .jobs import Setup

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 import seqlab as sl
-from seqlab.training.devices import hardware
+from seqlab.distributed.processes import hardware
 from seqlab.training.loop import train
 
 from .clock import Clock, matmul_rate, weights_by_role

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from seqlab.evaluation.translator import Translator
-from seqlab.training.devices import processes
+from seqlab.distributed.processes import processes
+from seqlab.inference.translator import Translator
 
 from .clock import matmul_rate, now, peak_bytes, weights_by_role
 from .jobs import T5, Setup

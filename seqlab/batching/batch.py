@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..objectives.passages import Ints
+from ..arrays import Ints
 
 # %% ../../nbs/batching/batch.ipynb #6f703e76
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from .plans import budget_edges
-from ..objectives.passages import Ints
+from ..arrays import Ints
+from .sampler import budget_edges
 
 # %% ../../nbs/batching/packing.ipynb #261f93c2
 def best_fit(lengths: Ints, width: int) -> Ints:

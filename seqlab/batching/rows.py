@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from ..objectives.passages import Ints
+from ..arrays import Ints
 
 # %% ../../nbs/batching/rows.ipynb #48ba3032
 @dataclass(frozen=True, eq=False)

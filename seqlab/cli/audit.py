@@ -51,7 +51,7 @@ def _corpus(files: list[str], kind: str, arguments: Namespace) -> Any:
 
 def _audit(arguments: Namespace) -> int:
     """Find duplicates, overlap, slipped lines and other flaws in a corpus."""
-    from seqlab.corpora.exports import TABLE_FORMATS, check_corpus_paths, write_corpus  # slow to import
+    from seqlab.corpora.audit.exports import TABLE_FORMATS, check_corpus_paths, write_corpus  # slow to import
     from seqlab.corpora.sides import read_sides
 
     kind, outputs, table = _kind(arguments), getattr(arguments, "output", []), given(arguments, "findings")

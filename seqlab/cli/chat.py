@@ -14,7 +14,7 @@ import seqlab as sl
 from .options import Commands, given
 from .rewriting import add_line_command, generation_options, open_output, write_lines
 from .training import add_job
-from ..corpora.lines import read_lines
+from ..corpora.formats.lines import read_lines
 
 # %% ../../nbs/cli/chat.ipynb #2c4af416
 def _json_object(text: str) -> dict[str, Any]:

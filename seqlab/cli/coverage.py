@@ -11,7 +11,7 @@ from itertools import chain
 
 import seqlab as sl
 from .options import Commands, add_command, add_encoding, given
-from ..corpora.lines import read_lines
+from ..corpora.formats.lines import read_lines
 from ..corpora.paths import STRUCTURED, format_of
 from ..errors import InputError
 

@@ -81,7 +81,7 @@ def _corpus(names: list[str], reading: dict[str, Any]) -> Any:
 
 
 def _mixture(name: str) -> Any:
-    from seqlab.corpora.lines import read_lines
+    from seqlab.corpora.formats.lines import read_lines
 
     if not name.lower().endswith(".json"):
         return name
@@ -93,7 +93,7 @@ def _mixture(name: str) -> Any:
 
 def _denoising(arguments: Namespace) -> Any:
     """Pretrain an encoder-decoder with T5's, prefix-LM's or UL2's objective."""
-    from seqlab.pretrained import load_config
+    from seqlab.models.loading import load_config
 
     options, reading = given(arguments, *_OPTIONS, *_NOISE), given(arguments, *READING)
     if "denoisers" in arguments:

@@ -98,7 +98,7 @@ def add_shards(commands: Commands) -> None:
 # %% ../../nbs/cli/masking.ipynb #c41280ec
 def _masked_lm(arguments: Namespace) -> Any:
     """Train an encoder to fill masks, on documents or shards."""
-    from seqlab.pretrained import load_config
+    from seqlab.models.loading import load_config
     from seqlab.shards.layout import is_shard_folder
 
     def corpus(names: list[str]) -> Any:

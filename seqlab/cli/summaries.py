@@ -13,7 +13,7 @@ import seqlab as sl
 from .options import VOCABULARY, Commands, add_vocabulary, given, name_or_position
 from .rewriting import add_rewriting, generation_options, open_output, write_lines
 from .training import add_job
-from ..corpora.lines import read_lines
+from ..corpora.formats.lines import read_lines
 
 # %% ../../nbs/cli/summaries.ipynb #0e1da9a7
 def _summarization(arguments: Namespace) -> Any:

@@ -22,32 +22,11 @@ from seqlab.cli.options import (
     name_or_position,
 )
 from ..errors import InputError
+from ..training.config import OPTIONS
 
 # %% ../../nbs/cli/training.ipynb #8f474b13
 STOPPED = 130
-_TRAINING_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "steps": (int, "updates to train for"),
-    "epochs": (int, "passes over the corpus (default: 3)"),
-    "lr": (float, "peak learning rate (default: from the size of the weights)"),
-    "schedule": (str, "cosine (default), linear, wsd, square-root, t5, constant or constant-warmup"),
-    "warmup": (
-        lambda text: int(text) if text.isdecimal() else float(text),
-        "steps, or a ratio (default: 0.1)",
-    ),
-    "optimizer": (str, "adamw (default), adafactor or rms-adamw"),
-    "weight_decay": (float, "default: 0"),
-    "clip_norm": (float, "largest gradient norm, or 0 for no clipping (default: 1)"),
-    "label_smoothing": (float, "default: 0"),
-    "batch_tokens": (int, "real tokens in an update"),
-    "micro_batch_tokens": (int, "padded tokens in one forward pass; lower it to save memory"),
-    "precision": (str, "auto (default), fp32, bf16 or fp16"),
-    "devices": (int, "GPUs of this machine to train on, or CPU processes (default: 1)"),
-    "report_to": (lambda text: text.split(","), "trackers, such as tensorboard, parted by commas"),
-    "seed": (int, "default: 0"),
-    "save_every": (int, "updates between checkpoints"),
-    "eval_every": (int, "updates between validations"),
-    "patience": (int, "stop after this many validations with no gain"),
-}
+_FLAGS = {name: option for name, option in OPTIONS.items() if option.help}
 
 
 def add_job(jobs: Commands, name: str, build: Callable[[Namespace], Any]) -> ArgumentParser:
@@ -62,21 +41,19 @@ def add_job(jobs: Commands, name: str, build: Callable[[Namespace], Any]) -> Arg
     parser.add_argument("--output-dir", required=True, help="the run's folder; the same command resumes")
     add_encoding(parser)
     training = parser.add_argument_group("training")
-    for keyword, (convert, description) in _TRAINING_FLAGS.items():
-        training.add_argument(f"--{keyword.replace('_', '-')}", type=convert, help=description)
-    training.add_argument("--gradient-checkpointing", action="store_true", help="trade time for memory")
-    training.add_argument("--fsdp", action="store_true", help="give each process only a slice of the model")
-    training.add_argument(
-        "--lora", type=int, nargs="?", const=True, metavar="RANK", help="train adapters (default rank: 16)"
-    )
+    for name, option in _FLAGS.items():
+        kind: dict[str, Any] = {"action": "store_true"} if option.parse is bool else {"type": option.parse}
+        if name == "lora":  # its rank may be left out
+            kind |= {"nargs": "?", "const": True, "metavar": "RANK"}
+        training.add_argument(f"--{name.replace('_', '-')}", help=option.help, **kind)
     return parser
 
 
 def _train(task: Any, arguments: Namespace) -> int:
     """Train `task` as the flags say, and give the exit status."""
-    from seqlab.training.devices import processes  # slow to import, which --help should not be
+    from seqlab.distributed.processes import processes  # slow to import, which --help should not be
 
-    options = given(arguments, *_TRAINING_FLAGS, "gradient_checkpointing", "fsdp", "lora")
+    options = given(arguments, *_FLAGS)
     run = sl.train(task, arguments.output_dir, **options)
     if processes().is_main_process:
         print(run)

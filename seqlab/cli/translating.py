@@ -15,7 +15,7 @@ from typing import Any
 import seqlab as sl
 from .options import Commands, add_command, given
 from .rewriting import STDIN, add_rewriting, generation_options, new_file, open_output, write_lines
-from ..corpora.lines import read_lines
+from ..corpora.formats.lines import read_lines
 from ..errors import InputError
 
 # %% ../../nbs/cli/translating.ipynb #a67977ea

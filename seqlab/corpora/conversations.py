@@ -20,16 +20,16 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Dataset
 
-from .chat_layouts import best_paths, fill, is_tree_row, names_a_layout
-from .chat_messages import Conversation, as_json, filled_fields, is_message, parsed
 from .columns import HEAD_ROWS, Columns, excerpt, folded
-from .json_files import json_records
-from .parquet_files import parquet_records
+from .formats.chat_layouts import best_paths, fill, is_tree_row, names_a_layout
+from .formats.chat_messages import Conversation, as_json, filled_fields, is_message, parsed
+from .formats.json_files import json_records
+from .formats.parquet_files import parquet_records
+from .formats.tables import table_rows
+from .formats.workbooks import workbook_rows
 from .paths import STRUCTURED, WORKBOOKS, FilePath, format_of, is_pattern, matching_files
 from .sources import Source, is_list, records_in_memory, source_name
 from .storage import to_dataset
-from .tables import table_rows
-from .workbooks import workbook_rows
 from ..errors import InputError, require_whole_number, unknown_name
 from ..notices import counted, notify
 

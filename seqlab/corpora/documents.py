@@ -16,10 +16,10 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Dataset
 
-from .aligned import RANGE
 from .columns import Columns, excerpt, folded
+from .formats.aligned import RANGE
+from .formats.lines import read_lines
 from .limits import MAX_CHARACTERS
-from .lines import read_lines
 from .paths import JSON, STRUCTURED, format_of, is_pattern, matching_files
 from .sources import Source, cell_text, is_list, source_name, source_rows
 from .storage import to_dataset

@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
-from .aligned import Pairing, aligned_rows
 from .columns import LanguageColumns, Row
+from .formats.aligned import Pairing, aligned_rows
 from .paths import is_pattern
 from .sources import Source, cell_text, is_list, source_name, source_rows
 from .storage import to_dataset

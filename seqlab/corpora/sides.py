@@ -17,10 +17,10 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Dataset
 
-from .aligned import Pairing
 from .columns import excerpt, folded
 from .conversations import as_conversations, read_conversations
 from .documents import read_documents
+from .formats.aligned import Pairing
 from .parallel import parallel_corpus
 from .paths import STRUCTURED, format_of
 from .sources import is_list, source_name

@@ -18,13 +18,13 @@ import pandas as pd
 from datasets import Dataset
 
 from .columns import HEAD_ROWS, Columns, Row, excerpt, folded
-from .json_files import json_records
+from .formats.json_files import json_records
+from .formats.parquet_files import parquet_records
+from .formats.tables import table_rows
+from .formats.tmx import tmx_rows
+from .formats.workbooks import workbook_rows
 from .limits import MAX_CHARACTERS, too_long
-from .parquet_files import parquet_records
 from .paths import JSON, WORKBOOKS, FilePath, format_of, is_pattern, matching_files
-from .tables import table_rows
-from .tmx import tmx_rows
-from .workbooks import workbook_rows
 from ..errors import InputError
 from ..notices import counted, notify
 

@@ -12,8 +12,8 @@ from numbers import Integral, Real
 import numpy as np
 from datasets import DatasetDict
 
-from .checks import leaking_sides
-from .measures import Array, measure
+from .audit.checks import leaking_sides
+from .audit.measures import Array, measure
 from .sides import read_sides
 from .sources import Source
 from ..errors import InputError, require_whole_number

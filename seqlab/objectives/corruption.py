@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..arrays import NO_LOSS, Flags, Ints
 from .denoisers import Denoiser, hidden_tokens, worst_case
 from .ngrams import ngram_runs
-from .passages import NO_LOSS, Flags, Ints
 from .spans import google_runs, prefix_runs
 
 # %% ../../nbs/objectives/corruption.ipynb #65e8eaa8

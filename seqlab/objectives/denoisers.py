@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..arrays import Ints
 from ..errors import InputError, require_number, require_whole_number, unknown_name
-from .passages import Ints
 
 # %% ../../nbs/objectives/denoisers.ipynb #b1ea999c
 NGRAM_SAMPLINGS = ("geometric", "normal", "uniform", "favor_short", "favor_long")

@@ -12,8 +12,9 @@ from numbers import Real
 
 import numpy as np
 
+from ..arrays import NO_LOSS, Flags, Ints
 from ..errors import InputError, require_number
-from .passages import NO_LOSS, EncoderTokens, Flags, Framed, Ints, Passages
+from .passages import EncoderTokens, Framed, Passages
 
 # %% ../../nbs/objectives/masks.ipynb #dda928a6
 def _choose(candidates: Flags, counts: Ints, random: np.random.Generator, word_starts: Flags | None) -> Flags:

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 import regex
 
+from ..arrays import Flags, Ints
 from .denoisers import Denoiser
-from .passages import Flags, Ints
 
 # %% ../../nbs/objectives/ngrams.ipynb #4a359747
 _OPENS_WORD = regex.compile(r"[▁ĠĊ\p{Han}]")

@@ -8,8 +8,8 @@ __all__ = ['google_runs', 'prefix_runs']
 # %% ../../nbs/objectives/spans.ipynb #8a9ccda5
 import numpy as np
 
+from ..arrays import Flags, Ints
 from .denoisers import Denoiser, google_spans, hidden_tokens, suffix_range
-from .passages import Flags, Ints
 
 # %% ../../nbs/objectives/spans.ipynb #924978ba
 def _share_out(totals: Ints, open_runs: Flags, random: np.random.Generator) -> Ints:

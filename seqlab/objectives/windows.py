@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .passages import Ints
+from ..arrays import Ints
 
 # %% ../../nbs/objectives/windows.ipynb #e18b0110
 def cut_windows(

@@ -12,11 +12,11 @@ from functools import partial
 
 import numpy as np
 
+from ..arrays import Ints
 from ..errors import InputError, require_whole_number
+from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import notify
 from ..objectives.masks import Masking
-from ..objectives.passages import Ints
-from ..pretrained import TokenizerSource, load_tokenizer
 from .layout import TOKENIZER, open_folder
 from .pieces import encoder_tokens, vocabulary_pieces
 from .reading import Decoder

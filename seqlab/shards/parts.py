@@ -25,12 +25,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ..arrays import NO_LOSS, Flags, Ints
 from ..corpora.documents import Document
 from ..errors import InputError, require_number, require_whole_number
+from ..models.loading import load_tokenizer
 from ..objectives.masks import Masking
 from ..objectives.next_sentence import sentence_pairs
-from ..objectives.passages import NO_LOSS, EncoderTokens, Flags, Ints, Passages, single_passages
-from ..pretrained import load_tokenizer
+from ..objectives.passages import EncoderTokens, Passages, single_passages
 from .layout import MASK_COLUMNS
 from .pieces import encoder_tokens, vocabulary_pieces
 from .reading import Cursor, as_lists

@@ -17,8 +17,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..arrays import NO_LOSS, Ids, Ints
 from ..errors import InputError
-from ..objectives.passages import NO_LOSS, Ids, Ints, Passages
+from ..objectives.passages import Passages
 from seqlab.shards.layout import (
     ID_COLUMNS,
     MASK_COLUMNS,

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from ..objectives.passages import Ints, Passages
+from ..arrays import Ints
+from ..objectives.passages import Passages
 from .layout import ShardFile, ShardFolder
 from .reading import Cursor, Decoder, as_passages, read_rows
 

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
+from ..arrays import Ints
 from ..corpora.paths import FilePath
 from ..errors import InputError, closest
 from ..notices import counted
-from ..objectives.passages import Ints
 
 # %% ../../nbs/shards/token_files.ipynb #f6b11f81
 def token_paths(prefix: FilePath) -> tuple[Path, Path]:

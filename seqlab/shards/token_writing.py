@@ -24,9 +24,9 @@ from ..corpora.documents import Document, stream_documents
 from ..corpora.paths import FilePath
 from ..corpora.sources import Source, source_name
 from ..errors import InputError
+from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted, notify
 from ..objectives.passages import Documents
-from ..pretrained import TokenizerSource, load_tokenizer
 from .token_files import DTYPES, MAGIC, TokenFile, token_paths
 from .tokenizing import encode_documents
 

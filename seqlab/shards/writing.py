@@ -25,14 +25,14 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from ..arrays import Ints
 from ..corpora.documents import Document, stream_documents
 from ..corpora.sources import Source
 from ..errors import InputError, require_whole_number
+from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted, notify
 from ..objectives.masks import Masking
 from ..objectives.next_sentence import too_few_true_pairs
-from ..objectives.passages import Ints
-from ..pretrained import TokenizerSource, load_tokenizer
 from seqlab.shards.layout import (
     FORMAT,
     MANIFEST,

@@ -21,7 +21,7 @@ from transformers import (
 )
 
 from ..errors import InputError
-from ..pretrained import ModelSource, load_config, load_model
+from ..models.loading import ModelSource, load_config, load_model
 
 # %% ../../nbs/tasks/encoders.ipynb #7d861093
 def encoder_config(model: ModelSource | PreTrainedConfig) -> PreTrainedConfig:

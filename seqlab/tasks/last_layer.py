@@ -13,17 +13,19 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..objectives.passages import NO_LOSS
-from ..training.memory import recomputes
+from ..arrays import NO_LOSS
+from ..models.families import family_of
+from ..models.gradient_checkpointing import uses_checkpointing
 
 # %% ../../nbs/tasks/last_layer.ipynb #872b8d7b
-_FAMILIES = {"bert", "roberta", "xlm-roberta"}
-
-
 @contextmanager
 def only_labelled_positions(model: PreTrainedModel, labels: Tensor) -> Iterator[Tensor]:
     """Within the block `model` may give fewer positions. The value is the labels of those that it gives."""
-    if model.config.model_type not in _FAMILIES or model.config.chunk_size_feed_forward or recomputes(model):
+    if (
+        not family_of(model.config).narrows_last_layer
+        or model.config.chunk_size_feed_forward
+        or uses_checkpointing(model)
+    ):
         yield labels
         return
     unwanted = labels == NO_LOSS

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ..arrays import Ints
 from ..batching.rows import TokenRows
-from ..objectives.passages import Ints
 from .pairs import EncodedPairs
 from ..training.report import Report
 

@@ -17,9 +17,9 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from ..arrays import Ints
 from ..batching.rows import RowWriter, TokenRows, truncate
 from ..errors import InputError
-from ..objectives.passages import Ints
 from ..text.preparation import prepare_text
 from ..training.report import DroppedRow, Report, TruncatedRow
 from ..vocab.encoding import encode_texts, special_ends

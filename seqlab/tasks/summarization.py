@@ -17,16 +17,16 @@ from transformers import PreTrainedModel
 from ..corpora.sources import Source
 from ..corpora.summaries import read_summaries
 from ..errors import InputError
-from ..evaluation.generation import generation_settings, with_line_breaks
-from ..evaluation.loading import load_encoder_decoder
-from ..evaluation.rouge import rouge
-from ..evaluation.summarizer import customary_prefix, longest_document
+from ..inference.generate import generation_settings, with_line_breaks
+from ..inference.loading import load_encoder_decoder
+from ..inference.summarizer import customary_prefix, longest_document
+from ..metrics.rouge import rouge
+from ..models.loading import ModelSource, TokenizerSource
 from ..notices import counted
-from ..pretrained import ModelSource, TokenizerSource
 from .pairs import Pair
 from .text_to_text import Part, TextToText
 from .vocabulary import Vocabulary
-from ..training.contract import Output
+from ..training.task import Output
 from ..vocab.codes import code_format
 from ..vocab.languages import Direction, apply_direction
 

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from datasets import Dataset
 
+from ..arrays import NO_LOSS, Ints
 from ..batching.batch import Batch, Side
-from ..batching.plans import default_batch_tokens, plan_epoch
+from ..batching.sampler import default_batch_tokens, plan_epoch
 from ..errors import InputError, require_whole_number
-from seqlab.evaluation.generation import (
+from seqlab.inference.generate import (
     Written,
     generate,
     generation_settings,
@@ -27,14 +28,13 @@ from seqlab.evaluation.generation import (
     rewrite,
     source_side,
 )
-from ..evaluation.usage import remember_usage
+from ..models.usage import remember_usage
 from ..notices import counted
-from ..objectives.passages import NO_LOSS, Ints
 from .mixing import joined, quotas, sampled_rows
 from .pairs import EncodedPairs, Pair, ReadPair, encode_pairs, read_pairs
 from .vocabulary import Vocabulary
 from ..text.preparation import prepare_text
-from ..training.contract import Output, Task
+from ..training.task import Output, Task
 from ..vocab.embeddings import freeze_unsaved, require_rows
 from ..vocab.languages import decoder_inputs
 
@@ -115,7 +115,7 @@ class TextToText(Task):
         self.default_batch_tokens = default_batch_tokens(int(self._train.lengths.sum()), self.report.kept)
         # Without this, plain transformers would stop writing after 20 tokens.
         self.model.generation_config.update(max_length=limits["target"] + 1, max_new_tokens=None)
-        self.report._announce()
+        self.report.announce()
 
     def _shares(self) -> Iterator[str]:
         sizes = np.bincount(self._train_parts)

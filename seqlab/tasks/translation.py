@@ -19,13 +19,13 @@ from datasets import Dataset
 from ..corpora.parallel import read_parallel
 from ..corpora.sources import Source
 from ..errors import InputError, require_number
-from ..evaluation.loading import load_encoder_decoder
-from ..evaluation.translation_scores import translation_scores
-from ..pretrained import ModelSource, TokenizerSource
+from ..inference.loading import load_encoder_decoder
+from ..metrics.translation import translation_scores
+from ..models.loading import ModelSource, TokenizerSource
 from .pairs import Pair, read_pairs
 from .text_to_text import Part, TextToText
 from .vocabulary import Vocabulary
-from ..training.contract import Output
+from ..training.task import Output
 from ..vocab.codes import code_format
 from ..vocab.languages import Direction, apply_direction, resolve_direction
 

@@ -16,25 +16,28 @@ from signal import Signals
 from time import perf_counter
 from typing import Any
 
+from ..distributed.comm import any_rank, barrier, gather, synchronised_errors
+from ..distributed.launch import check_devices
+from ..distributed.processes import only_trainer, processes
+from ..distributed.signals import Stop, signals_set
 from ..errors import InputError
 from ..notices import notify
-from .checkpoints import Place, checkpoints_in
-from .contract import Task, require_task
-from .devices import only_trainer, processes
-from .launch import check_devices, launch
-from .lending import on_the_host, take_weights, widen
+from ..runs.checkpoint import TrainState, checkpoints_in
+from ..runs.resume import check_all_agree, claim
+from ..runs.run import Run
+from .callbacks import Callback, CallbackList, Progress, guarded
+from .config import TrainConfig
 from .optimizers import Groups, OptimizerFactory
+from .preparation import on_the_host, take_weights, upcast
 from .progress import default_display
-from .ranks import anyone, as_a_team, gather, meet
-from .recording import Recorder
-from .resuming import check_all_agree, claim, open_run
-from .run import Run
-from .settings import Request
+from .recorder import Recorder
+from .relay import train_in_processes
 from .snapshots import remember_initial_weights
+from .start import open_run
+from .step import TrainStep, endless_updates, train_step_for
+from .task import Task, require_task
 from .trackers import Trackers
-from .updates import Updater, endless_updates, updater_for
 from .validation import validate, validations_since_best
-from .watching import Audience, Progress, Stop, Watcher, guarded, signals_set
 
 # %% ../../nbs/training/loop.ipynb #732face6
 _MOST_BAD_UPDATES = 20
@@ -46,9 +49,9 @@ def _is_bad(row: dict[str, Any], precision: str) -> bool:
 
 
 def _report_bad_update(run: Run) -> None:
-    lines, recent = run._updates[-1]["skipped_lines"], run._updates[-_MOST_BAD_UPDATES:]
+    lines, recent = run.history_rows[-1]["skipped_lines"], run.history_rows[-_MOST_BAD_UPDATES:]
     shown = ", ".join(map(str, lines[:10])) + (", ..." if len(lines) > 10 else "")
-    notify(f"Update {run._step} changed no weight, as its loss or gradient is not finite (lines {shown}).")
+    notify(f"Update {run.step} changed no weight, as its loss or gradient is not finite (lines {shown}).")
     persists = all(_is_bad(row, run.settings["precision"]) for row in recent)
     if persists and len(recent) == min(_MOST_BAD_UPDATES, run.settings["steps"]):
         raise InputError(
@@ -57,66 +60,71 @@ def _report_bad_update(run: Run) -> None:
         )
 
 # %% ../../nbs/training/loop.ipynb #5ad66519
-def _loop(updater: Updater, recorder: Recorder, audience: Audience, progress: Progress, stop: Stop) -> str:
-    task, settings, run = updater.task, updater.settings, recorder.run
+def _loop(
+    train_step: TrainStep, recorder: Recorder, listeners: CallbackList, progress: Progress, stop: Stop
+) -> str:
+    task, settings, run = train_step.task, train_step.settings, recorder.run
     plan = endless_updates(task, settings, recorder.place.epoch, recorder.place.position)
     while True:
         step = recorder.place.step
         due = task.report.valid is not None and (step % settings.eval_every == 0 or step == settings.steps)
-        if due and not any(row["step"] == step for row in run._validations[-1:]):
-            audience.tell("on_validation_start", run)
-            if (result := validate(updater, stop)) is None:
+        if due and not any(row["step"] == step for row in run.validation_rows[-1:]):
+            listeners.tell("on_validation_start", run)
+            if (result := validate(train_step, stop)) is None:
                 return "stopped"
             recorder.add_validation({"step": step, **result[0]}, result[1])
-            audience.tell("on_validation", run, run._validations[-1], result[1])
+            listeners.tell("on_validation", run, run.validation_rows[-1], result[1])
         if step >= settings.steps:
             return "finished"
-        if settings.patience and validations_since_best(run._validations, task.best_by) >= settings.patience:
+        if (
+            settings.patience
+            and validations_since_best(run.validation_rows, task.best_by) >= settings.patience
+        ):
             return "early_stopped"
-        if anyone(stop.is_set()):
+        if any_rank(stop.is_set()):
             return "stopped"
 
         started, rate = perf_counter(), float(settings.schedule(step))
         epoch, position, batch = next(plan)
-        figures = updater.update(batch, step=step, rate=rate)
+        figures = train_step.update(batch, step=step, rate=rate)
         row: dict[str, Any] = {"step": step + 1, "epoch": epoch, **figures, "lr": rate}
         row |= {"rows": len(batch), "tokens": batch.tokens, "seconds": perf_counter() - started}
         if skipped := _is_bad(row, settings.precision):
             row["skipped_lines"] = sorted(batch.lines.tolist())
-        recorder.add_update(row, Place(step + 1, epoch, position + 1))
+        recorder.add_update(row, TrainState(step + 1, epoch, position + 1))
         if skipped:
             _report_bad_update(run)
-        audience.tell("on_update", run, row)
+        listeners.tell("on_update", run, row)
         progress(row)
 
 # %% ../../nbs/training/loop.ipynb #55b209d6
 def _train_here(
     task: Task,
     path: Path,
-    request: Request,
+    config: TrainConfig,
     *,
-    watchers: Sequence[Watcher],
+    callbacks: Sequence[Callback],
     stop: Stop,
     progress: Progress | None = None,
 ) -> Run:
     first = processes().is_main_process
-    with as_a_team(), ExitStack() as stack:
+    with synchronised_errors(), ExitStack() as stack:
         if first:
             stack.enter_context(claim(path))
-        meet()
-        run, settings, stored = open_run(task, path, request)
+        barrier()
+        run, settings, stored = open_run(task, path, config)
         check_all_agree(run)  # and so all have read the folder before the first writes to it
         remember_initial_weights(task, lora=bool(settings.lora), copy=processes().num_processes == 1)
-        updater = stack.enter_context(updater_for(task, settings))
-        recorder = Recorder(run, updater)
+        train_step = stack.enter_context(train_step_for(task, settings))
+        recorder = Recorder(run, train_step)
         recorder.begin(stored)
-        trackers = [Trackers(updater.accelerator, request.report_to)] if request.report_to else []
-        audience = Audience([*watchers, *trackers] if first else [])
-        audience.tell("on_start", run)
-        stack.callback(audience.tell, "on_end", run)
+        trackers = [Trackers(train_step.accelerator, config.report_to)] if config.report_to else []
+        listeners = CallbackList([*callbacks, *trackers] if first else [])
+        listeners.tell("on_start", run)
+        stack.callback(listeners.tell, "on_end", run)
         try:
             with guarded(progress, stop) as tell_user:
-                recorder.finish(_loop(updater, recorder, audience, tell_user, stop))
+                recorder.finish(_loop(train_step, recorder, listeners, tell_user, stop))
         except BaseException:
             with suppress(OSError):  # a full disk must not hide the first error
                 recorder.set_status("failed")
@@ -128,21 +136,21 @@ def _train_here(
 def _train_elsewhere(
     task: Task,
     path: Path,
-    request: Request,
+    config: TrainConfig,
     *,
-    watchers: Sequence[Watcher],
+    callbacks: Sequence[Callback],
     stop: Stop,
     progress: Progress | None,
 ) -> Run:
-    check_devices(devices := request.devices or 1)
+    check_devices(devices := config.devices or 1)
     with only_trainer(), guarded(progress, stop) as tell_user:
         with claim(path):
-            _, settings, _ = open_run(task, path, request)
+            _, settings, _ = open_run(task, path, config)
         remember_initial_weights(task, lora=bool(settings.lora))
-        widen(task.model)
+        upcast(task.model)
         with on_the_host(task.model):
-            run = launch(
-                partial(_train_here, task, path, request), devices, Audience(watchers), tell_user, stop
+            run = train_in_processes(
+                partial(_train_here, task, path, config), devices, CallbackList(callbacks), tell_user, stop
             )
             for newest in checkpoints_in(path / "checkpoints")[:1]:
                 take_weights(task, settings, newest)
@@ -152,29 +160,27 @@ def _train_elsewhere(
 def run_training(
     task: Task,
     folder: str | os.PathLike[str],
-    request: Request,
+    config: TrainConfig,
     *,
-    watchers: Sequence[Watcher],
+    callbacks: Sequence[Callback],
     stop: Stop,
     progress: Progress | None = None,
 ) -> Run:
     """`train`, for a front end that brings its own display and its own way to stop."""
     require_task("train", task)
     path, present = Path(folder).expanduser().absolute(), processes().num_processes
-    if present > 1 and request.devices not in (None, present):
+    if present > 1 and config.devices not in (None, present):
         raise InputError(
-            f"devices={request.devices}, but the launcher started {present} processes. Leave it out."
+            f"devices={config.devices}, but the launcher started {present} processes. Leave it out."
         )
-    if request.fsdp and (request.devices or present) == 1:
+    if config.fsdp and (config.devices or present) == 1:
         notify("fsdp=True does nothing on one device.")
     with signals_set(stop):
-        how = _train_elsewhere if (request.devices or 1) > present else _train_here
-        run = how(task, path, request, watchers=watchers, stop=stop, progress=progress)
+        how = _train_elsewhere if (config.devices or 1) > present else _train_here
+        run = how(task, path, config, callbacks=callbacks, stop=stop, progress=progress)
     if stop.signal:
         if processes().is_main_process:
-            notify(
-                f"Saved after update {run._step:,}, on {Signals(stop.signal).name}. The same call resumes."
-            )
+            notify(f"Saved after update {run.step:,}, on {Signals(stop.signal).name}. The same call resumes.")
         raise SystemExit(128 + stop.signal)
     return run
 
@@ -230,8 +236,8 @@ def train(
     progress: called with each update's row of the history.
     """
     options = {name: value for name, value in locals().items() if name not in ("task", "folder", "progress")}
-    request = Request(**options)
-    run = run_training(task, folder, request, watchers=[default_display()], stop=Stop(), progress=progress)
+    config = TrainConfig(**options)
+    run = run_training(task, folder, config, callbacks=[default_display()], stop=Stop(), progress=progress)
     if run.status == "stopped" and processes().is_main_process:
-        notify(f"Stopped after update {run._step:,}. The same call resumes.")
+        notify(f"Stopped after update {run.step:,}. The same call resumes.")
     return run

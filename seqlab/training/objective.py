@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..arrays import NO_LOSS
 from ..batching.batch import Batch
-from ..evaluation.memory import is_out_of_memory
+from ..losses.cross_entropy import Loss, loss_from_logits
+from ..losses.lm_head import TableGradient, loss_from_hidden
+from ..models.memory import is_out_of_memory
 from ..notices import notify
-from ..objectives.passages import NO_LOSS
-from .contract import Inputs, Task
-from .token_loss import Loss, TableGradient, loss_from_hidden, loss_from_logits
+from .task import Inputs, Task
 
 # %% ../../nbs/training/objective.ipynb #93b7dc92
 @contextmanager

@@ -18,8 +18,8 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
+from ..distributed.fsdp import whole
 from ..errors import InputError, require_number, unknown_name
-from .sharding import whole
 
 # %% ../../nbs/training/optimizers.ipynb #6f40b297
 def rms(weights: torch.Tensor) -> float:

@@ -10,9 +10,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..markup import as_html, headline, table, visible
+from ..arrays import Ints
+from ..display.html import as_html, headline, table, visible
 from ..notices import counted, notify
-from ..objectives.passages import Ints
 
 # %% ../../nbs/training/report.ipynb #78d242ef
 class DroppedRow(NamedTuple):
@@ -68,7 +68,7 @@ class Report:
     def _counts(self) -> dict[str, Any]:
         return {"read": self.read, "kept": self.kept, "dropped": self.dropped, "truncated": self.truncated}
 
-    def _remarks(self) -> list[str]:
+    def remarks(self) -> list[str]:
         remarks = []
         for reason, rows in self.dropped.items():
             lines = [row.line for row in self.dropped_rows if row.reason == reason]
@@ -79,29 +79,29 @@ class Report:
                 remarks.append(f"Truncated the {side} of {rows_cut} to {limit:,} tokens {_on_lines(lines)}.")
         return remarks + self.notes
 
-    def _summary(self, corpus: str = "Training") -> list[str]:
+    def summary(self, corpus: str = "Training") -> list[str]:
         packed = "" if self.fill is None else f" Packed, they are {self.fill:.1%} full."
         lines = [f"{corpus}: kept {self.kept:,} of {counted(self.read, 'row')}.{packed}"]
-        lines += [f"  {remark}" for remark in self._remarks()]
-        return lines + (self.valid._summary("Validation") if self.valid else [])
+        lines += [f"  {remark}" for remark in self.remarks()]
+        return lines + (self.valid.summary("Validation") if self.valid else [])
 
-    def _announce(self) -> None:
-        if self._remarks() or (self.valid and self.valid._remarks()):
-            notify("\n".join(self._summary()))
+    def announce(self) -> None:
+        if self.remarks() or (self.valid and self.valid.remarks()):
+            notify("\n".join(self.summary()))
 
     def _additions(self) -> list[str]:
         shown = _some([visible(token) for token in self.tokens_added], 40)
         return [f"Added {counted(len(self.tokens_added), 'token')}: {shown}"] if shown else []
 
     def __repr__(self) -> str:
-        return "\n".join(self._summary() + self._additions())
+        return "\n".join(self.summary() + self._additions())
 
     def _repr_html_(self) -> str:
         figures = {"rows read": self.read, "kept": self.kept, "dropped": len(self.dropped_rows)}
         figures |= {"truncated": self.truncated, "tokens added": len(self.tokens_added)}
         shown = figures | ({} if self.fill is None else {"packed rows full": f"{self.fill:.1%}"})
         remarks = (
-            self._remarks() + (self.valid._summary("Validation") if self.valid else []) + self._additions()
+            self.remarks() + (self.valid.summary("Validation") if self.valid else []) + self._additions()
         )
         dropped = (
             table(["line", "dropped because", "text"], self.dropped_rows[:10]) if self.dropped_rows else ""

@@ -17,8 +17,8 @@ from torch import nn
 
 from ..errors import InputError
 from ..notices import notify
-from .checkpoints import as_bytes, changing_tensors
-from .contract import Task
+from ..runs.checkpoint import as_bytes, changing_tensors
+from .task import Task
 
 # %% ../../nbs/training/snapshots.ipynb #754df608
 class Snapshot:

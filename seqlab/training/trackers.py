@@ -14,9 +14,9 @@ from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker, filter_trackers, get_available_trackers
 
 from ..errors import InputError, unknown_name
-from .contract import Output
-from .run import Run
-from .watching import Watcher
+from ..runs.run import Run
+from .callbacks import Callback
+from .task import Output
 
 # %% ../../nbs/training/trackers.ipynb #a9bcd838
 def chosen_trackers(report_to: Any) -> list[Any]:
@@ -32,7 +32,7 @@ def chosen_trackers(report_to: Any) -> list[Any]:
     return chosen
 
 # %% ../../nbs/training/trackers.ipynb #44e6372e
-class Trackers(Watcher):
+class Trackers(Callback):
     """Sends each update and validation to the trackers in `report_to`."""
 
     def __init__(self, accelerator: Accelerator, report_to: Any) -> None:
@@ -43,7 +43,7 @@ class Trackers(Watcher):
         accelerator.project_configuration.set_directories(logs)
         accelerator.log_with = filter_trackers(self._chosen, logs)
         plain = {name: value for name, value in run.settings.items() if isinstance(value, str | Real)}
-        first_new = run._step + bool(run._step or run._validations)
+        first_new = run.step + bool(run.step or run.validation_rows)
         options = {"tensorboard": {"purge_step": first_new}}
         accelerator.init_trackers(run.folder.name, config=plain, init_kwargs=options)
 

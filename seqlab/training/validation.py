@@ -15,36 +15,38 @@ from typing import Any
 
 import torch
 
-from .contract import Output
-from .ranks import anyone, gather
-from .updates import Updater
+from ..distributed.comm import any_rank, gather
+from .step import TrainStep
+from .task import Output
 
 # %% ../../nbs/training/validation.ipynb #acbf099e
 _ROWS_BETWEEN_STOPS = 32
 
 
-def _predictions(updater: Updater, stop: Event) -> list[Output]:
-    task, accelerator = updater.task, updater.accelerator
+def _predictions(train_step: TrainStep, stop: Event) -> list[Output]:
+    task, accelerator = train_step.task, train_step.accelerator
     # A sharded model writes only if all processes write the same, so they cannot share the rows out.
-    rank, ranks = (0, 1) if updater.settings.fsdp else (accelerator.process_index, accelerator.num_processes)
+    rank, ranks = (
+        (0, 1) if train_step.settings.fsdp else (accelerator.process_index, accelerator.num_processes)
+    )
     numbered: dict[int, Output] = {}
-    torch.manual_seed(updater.settings.seed)  # for outputs that are sampled
+    torch.manual_seed(train_step.settings.seed)  # for outputs that are sampled
     for start in range(0, task.scored_rows, ranks * _ROWS_BETWEEN_STOPS):
-        if anyone(stop.is_set()):
+        if any_rank(stop.is_set()):
             break
         rows = range(task.scored_rows)[start + rank :: ranks][:_ROWS_BETWEEN_STOPS]
-        with updater.usable_model():
+        with train_step.usable_model():
             numbered.update(zip(rows, task.predict(rows) if rows else [], strict=True))
     return [output for _, output in sorted(ChainMap(*gather(numbered)).items())]
 
 
-def validate(updater: Updater, stop: Event) -> tuple[dict[str, float], list[Output]] | None:
+def validate(train_step: TrainStep, stop: Event) -> tuple[dict[str, float], list[Output]] | None:
     """The validation figures and outputs, or None if asked to stop first."""
-    task = updater.task
-    batches = task.validation_batches(batch_tokens=updater.settings.batch_tokens)
-    figures = updater.evaluate(takewhile(lambda _: not anyone(stop.is_set()), batches))
-    outputs = _predictions(updater, stop)
-    if anyone(stop.is_set()):
+    task = train_step.task
+    batches = task.validation_batches(batch_tokens=train_step.settings.batch_tokens)
+    figures = train_step.evaluate(takewhile(lambda _: not any_rank(stop.is_set()), batches))
+    outputs = _predictions(train_step, stop)
+    if any_rank(stop.is_set()):
         return None
     if outputs:
         figures |= {**task.score(outputs), "hit_limit": sum(output.hit_limit for output in outputs)}

@@ -19,10 +19,10 @@ import pandas as pd
 from fontTools.unicodedata import script, script_name
 from numpy.typing import NDArray
 
+from ..display.html import Html, as_html, headline, isolated, table, visible
 from ..errors import InputError
-from ..markup import Html, as_html, headline, isolated, table, visible
+from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted
-from ..pretrained import TokenizerSource, load_tokenizer
 from ..text.sources import line_batches
 from .damage import RoundTrip
 

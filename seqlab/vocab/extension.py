@@ -13,10 +13,10 @@ from typing import Any
 
 from transformers import M2M100Tokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..display.html import visible
 from ..errors import InputError, require_whole_number, unknown_name
-from ..markup import visible
+from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted, notify
-from ..pretrained import TokenizerSource, load_tokenizer
 from ..text.sources import line_batches
 from .codes import code_format, language_codes, new_codes
 from seqlab.vocab.embeddings import (

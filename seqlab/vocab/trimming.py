@@ -17,8 +17,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import InputError
+from ..models.loading import TRIMMED, ModelSource, TokenizerSource, load_any_model
 from ..notices import notify
-from ..pretrained import TRIMMED, ModelSource, TokenizerSource, load_any_model
 from ..text.sources import line_batches
 from seqlab.vocab.embeddings import (
     ORIGINS,

@@ -14,9 +14,9 @@ from typing import Any
 
 import ipywidgets as ipw
 
+from ..display.html import NO_FORMULAS, Html, as_html, visible
+from ..display.plots import Plot
 from ..errors import InputError
-from ..markup import NO_FORMULAS, Html, as_html, visible
-from ..plots import Plot
 
 # %% ../../nbs/widgets/base.ipynb #19b9eaa3
 class HtmlArea(ipw.HTML):

@@ -15,10 +15,10 @@ import ipywidgets as ipw
 import numpy as np
 
 from ..batching.batch import Batch
+from ..display.html import Html
 from ..errors import InputError, require_whole_number
-from ..markup import Html
-from ..training.contract import Task, require_task
 from ..training.report import TruncatedRow
+from ..training.task import Task, require_task
 from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row, show_if
 from .batch_views import Guesses, Spelling, batch_figures, guess_table, role_legend, row_view
 from .dials import Dials, as_keywords, samples_plot

@@ -15,13 +15,13 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from ..arrays import NO_LOSS
 from ..batching.batch import Batch, Side
-from ..markup import Html, as_html, headline, table
+from ..display.html import Html, as_html, headline, table
+from ..display.plots import COLOURS, INK
 from ..notices import counted
-from ..objectives.passages import NO_LOSS
-from ..plots import COLOURS, INK
-from ..training.contract import Task
 from ..training.report import TruncatedRow
+from ..training.task import Task
 from ..vocab.encoding import special_tokens
 from .chips import Chip, chip_line, legend, tint
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from ..markup import Html, visible
+from ..display.html import Html, visible
 
 # %% ../../nbs/widgets/chips.ipynb #77d86f53
 class Chip(NamedTuple):

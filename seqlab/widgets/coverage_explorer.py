@@ -16,10 +16,10 @@ import ipywidgets as ipw
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from ..display.html import Html, as_html, visible
 from ..errors import InputError
-from ..markup import Html, as_html, visible
+from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted
-from ..pretrained import TokenizerSource, load_tokenizer
 from ..vocab.coverage import Coverage
 from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row, show_if
 from .candidates import Candidate, Progress, corpus_sides, extended, measure, save_in_new_folder

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from ..markup import Html, as_html, headline, table
+from ..display.html import Html, as_html, headline, table
+from ..display.plots import COLOURS, Plot, label, new_plot
 from ..notices import counted
-from ..plots import COLOURS, Plot, label, new_plot
 from ..text.preparation import prepare_text
 from ..vocab.coverage import Coverage
 from ..vocab.damage import MarkedToken, marked_tokens

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 import ipywidgets as ipw
 import numpy as np
 
-from ..objectives.passages import Ints
-from ..plots import COLOURS, Plot, label, new_plot
-from ..training.contract import Dial
+from ..arrays import Ints
+from ..display.plots import COLOURS, Plot, label, new_plot
+from ..training.task import Dial
 from .base import button, control, row, show_if
 
 # %% ../../nbs/widgets/dials.ipynb #bd7d5131

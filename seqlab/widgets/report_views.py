@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..markup import Html, as_html, table
-from ..plots import COLOURS, Plot, label, new_plot
+from ..display.html import Html, as_html, table
+from ..display.plots import COLOURS, Plot, label, new_plot
 from ..training.report import DroppedRow, Report, TruncatedRow
 
 # %% ../../nbs/widgets/report_views.ipynb #78b8662a

@@ -11,9 +11,9 @@ from typing import Any
 
 import ipywidgets as ipw
 
+from ..display.html import Html
+from ..display.plots import COLOURS, Plot
 from ..errors import InputError
-from ..markup import Html
-from ..plots import COLOURS, Plot
 from ..training.schedules import SCHEDULE_OPTIONS, Schedule, schedule
 from .base import HtmlArea, PlotArea, View, button, control, row, show_if
 from .schedule_views import code_table, group_table, schedule_plot
@@ -48,16 +48,17 @@ def _ask_trainer(
     task: Any, groups: Mapping[str, Mapping[str, float]] | None
 ) -> tuple[Any, Callable[[float], list[dict[str, Any]]]]:
     """The default schedule for `task`, and a function from the peak rate to the optimizer's groups."""
-    from seqlab.training.contract import Task
+    from seqlab.training.config import TrainConfig
     from seqlab.training.optimizers import rate_groups
-    from seqlab.training.settings import Request, resolve
+    from seqlab.training.settings import resolve
+    from seqlab.training.task import Task
 
     if not isinstance(task, Task):
         raise InputError(
             "Rate groups belong to a model, so task= must be a task, such as "
             f"sl.Translation(model, pairs, ...), not {type(task).__name__}."
         )
-    settings = resolve(task, Request())
+    settings = resolve(task, TrainConfig())
     scales = settings.embedding_scales
     return settings.schedule, lambda lr: rate_groups(task.model, lr=lr, groups=groups, scales=scales)
 

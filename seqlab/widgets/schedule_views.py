@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..markup import Html, table
-from ..plots import Plot, label, new_plot
+from ..display.html import Html, table
+from ..display.plots import Plot, label, new_plot
 from ..training.schedules import Schedule
 
 # %% ../../nbs/widgets/schedule_views.ipynb #abef8ffb

@@ -13,8 +13,8 @@ from typing import Any
 import pandas as pd
 from transformers import PreTrainedTokenizerBase
 
+from ..display.plots import Plot, label, new_plot
 from ..errors import InputError
-from ..plots import Plot, label, new_plot
 from ..text.sources import line_batches
 from ..vocab.encoding import encode_texts
 from ..vocab.extension import add_characters

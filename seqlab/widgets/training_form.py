@@ -7,17 +7,15 @@ __all__ = ['SettingsForm']
 
 # %% ../../nbs/widgets/training_form.ipynb #1fd4ed18
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets as ipw
 
 from ..errors import InputError, unknown_name
-from ..training.adapters import lora_options
-from ..training.devices import PRECISIONS
-from ..training.optimizers import OPTIMIZERS
-from ..training.schedules import SCHEDULE_OPTIONS, Schedule, schedule
-from ..training.settings import Request
+from ..models.lora import lora_options
+from ..training.config import OPTIONS, TrainConfig
+from ..training.schedules import Schedule, schedule
 from .base import control, row
 
 # %% ../../nbs/widgets/training_form.ipynb #d207a2b3
@@ -32,7 +30,7 @@ def _number(label: str, text: str) -> float | None:
         ) from None
 
 # %% ../../nbs/widgets/training_form.ipynb #40f1546a
-_KEYWORDS = [field.name for field in fields(Request)]
+_KEYWORDS = list(OPTIONS)
 
 
 def _stored_options(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +43,7 @@ def _stored_schedule(stored: Mapping[str, Any]) -> Schedule:
     return schedule(stored["schedule"], steps=stored["schedule_steps"], **shape)
 
 
-def _stretched(request: Request, former_steps: int | None) -> str | Callable[[int], float]:
+def _stretched(request: TrainConfig, former_steps: int | None) -> str | Callable[[int], float]:
     """The schedule of `request`. One that spanned the whole run still does when its length is changed."""
     curve = request.schedule
     if isinstance(curve, Schedule) and curve.steps and request.steps and former_steps in (None, curve.steps):
@@ -53,26 +51,15 @@ def _stretched(request: Request, former_steps: int | None) -> str | Callable[[in
     return curve
 
 # %% ../../nbs/widgets/training_form.ipynb #ce1fa088
-_LABELS = {
-    "lr": "Peak rate",
-    "warmup": "Warm-up",
-    "batch_tokens": "Tokens an update",
-    "micro_batch_tokens": "Tokens a pass",
-    "eval_every": "Validate every",
-    "seed": "Seed",
-    "schedule": "Schedule",
-    "optimizer": "Optimizer",
-    "precision": "Precision",
-    "lora": "LoRA rank",
-}
-_CHOICES = {"schedule": [*SCHEDULE_OPTIONS], "optimizer": [*OPTIMIZERS], "precision": ["auto", *PRECISIONS]}
-_FIXED = ("lr", "warmup", "batch_tokens", "seed", "schedule", "optimizer", "lora")
+_LABELS = {name: option.label for name, option in OPTIONS.items() if option.label}
+_CHOICES = {name: OPTIONS[name].choices for name in _LABELS if OPTIONS[name].choices}
+_FIXED = ["warmup", *(name for name in _LABELS if not OPTIONS[name].may_change)]
 _OWN = "custom"  # what a run stores in place of a function
 
 
-def _checked(options: Mapping[str, Any]) -> Request:
+def _checked(options: Mapping[str, Any]) -> TrainConfig:
     try:
-        return Request(**options)
+        return TrainConfig(**options)
     except InputError as error:
         keyword, _, rest = str(error).partition(" ")
         label = (_LABELS | {"steps": "Train for", "epochs": "Train for"}).get(keyword, keyword)
@@ -85,7 +72,7 @@ class SettingsForm(ipw.VBox):
     def __init__(self, options: Mapping[str, Any], *, validates: bool) -> None:
         for name in options.keys() - _KEYWORDS:
             raise unknown_name("training option", name, _KEYWORDS)
-        Request(**options)  # refuses a bad value here, where the traceback shows the call
+        TrainConfig(**options)  # refuses a bad value here, where the traceback shows the call
         self._given, self._draft, self._validates = dict(options), dict(options), validates
         self._stored: Mapping[str, Any] | None = None
         self._frozen = False
@@ -136,7 +123,7 @@ class SettingsForm(ipw.VBox):
         shown = {box.description: box.value or box.placeholder for box in self.boxes.values()}
         return {"Train for": length} | shown
 
-    def request(self) -> Request:
+    def request(self) -> TrainConfig:
         """What the form asks of the trainer."""
         typed = {"steps": None, "epochs": None, self.unit.value: _number("Train for", self.length.value)}
         for name, box in self.boxes.items():
@@ -170,7 +157,7 @@ class SettingsForm(ipw.VBox):
         return self._given[name]
 
     def _fill(self, options: Mapping[str, Any]) -> None:
-        values = {name: options.get(name, getattr(Request, name)) for name in _KEYWORDS}
+        values = {name: options.get(name, getattr(TrainConfig, name)) for name in _KEYWORDS}
         if isinstance(curve := values["schedule"], Schedule):
             values |= {"lr": curve.lr, "warmup": curve.warmup}
             values["steps"] = values["steps"] or (None if values["epochs"] else curve.steps)

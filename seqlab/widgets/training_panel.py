@@ -19,14 +19,15 @@ from typing import Any, ClassVar
 import ipywidgets as ipw
 import torch
 
+from ..display.html import Html, as_html, as_text, headline, table, visible
+from ..distributed.processes import hardware
 from ..errors import InputError
-from ..markup import Html, as_html, as_text, headline, table, visible
-from ..training.checkpoints import checkpoints_in
-from ..training.contract import Output, Task, require_task
-from ..training.devices import automatic_precision, hardware
-from ..training.progress import live_figures
-from ..training.run import RECORD, Run, load_run
-from ..training.watching import Progress
+from ..models.precision import automatic_precision
+from ..runs.checkpoint import checkpoints_in
+from ..runs.run import RECORD, Run, load_run
+from ..training.callbacks import Progress
+from ..training.progress import live_metrics
+from ..training.task import Output, Task, require_task
 from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row
 from .training_form import SettingsForm
 from .training_worker import Worker, diverted_notices, explained
@@ -68,11 +69,11 @@ def _saved_samples(run: Run) -> Html:
 def _figures(run: Run, phase: str | None = None) -> Html:
     """`phase` is what training is doing, if it is under way."""
     status = phase or {"running": "unfinished", "early_stopped": "stopped early"}.get(run.status, run.status)
-    figures: dict[str, object] = {"status": status, **live_figures(run)}
-    if run._step >= run.settings["steps"] or run.status == "early_stopped":
+    figures: dict[str, object] = {"status": status, **live_metrics(run)}
+    if run.step >= run.settings["steps"] or run.status == "early_stopped":
         figures.pop("time left", None)
-    if run._validations:
-        figures[f"validation {run._best_by}"] = as_text(run._validations[-1].get(run._best_by, ""))
+    if run.validation_rows:
+        figures[f"validation {run.best_by}"] = as_text(run.validation_rows[-1].get(run.best_by, ""))
     if phase and hardware().kind == "cuda" and torch.cuda.memory_allocated():  # none, if others train
         figures["GPU memory"] = f"{torch.cuda.memory_reserved() / 2**30:.1f} GB"
     return headline(figures)
@@ -307,7 +308,7 @@ class TrainingPanel(View):
         trained = self._worker.run if self._worker and self._worker.task is self._task else None
         if self.run and not trained:
             notices.append("This panel has not loaded the folder's weights. Resume does that.")
-        title = f"Output after update {trained._step:,}" if trained and self._active else "Output"
+        title = f"Output after update {trained.step:,}" if trained and self._active else "Output"
         reply = table([title], [[_paragraph(answer)]])
         self._reply.show(Html(reply + (callout("\n".join(notices)) if notices else "")))
 

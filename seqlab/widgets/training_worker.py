@@ -14,13 +14,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..distributed.signals import Stop
 from ..errors import InputError
 from ..notices import logger
-from ..training.contract import Output, Task
+from ..runs.run import Run
+from ..training.callbacks import Callback, Progress
+from ..training.config import TrainConfig
 from ..training.loop import run_training
-from ..training.run import Run
-from ..training.settings import Request
-from ..training.watching import Progress, Stop, Watcher
+from ..training.task import Output, Task
 
 # %% ../../nbs/widgets/training_worker.ipynb #1cba2d43
 @contextmanager
@@ -54,7 +55,7 @@ def explained(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}\nThe panel's wait() raises this error with its traceback."
 
 # %% ../../nbs/widgets/training_worker.ipynb #9038388d
-class Worker(Watcher):
+class Worker(Callback):
     """Trains once, and calls each of its `listeners` whenever there is news."""
 
     def __init__(self, task: Task, folder: Path, *, foreground: bool) -> None:
@@ -69,7 +70,7 @@ class Worker(Watcher):
         self._actions: deque[Callable[[], object]] = deque()
         self._handover = threading.Lock()
 
-    def launch(self, request: Request, progress: Progress | None) -> None:
+    def launch(self, request: TrainConfig, progress: Progress | None) -> None:
         """Train. In the foreground this returns at the end, and otherwise at once."""
         self.trains_here = (request.devices or 1) == 1
         if self.foreground:
@@ -85,12 +86,12 @@ class Worker(Watcher):
                 return
         action()
 
-    def _train(self, request: Request, progress: Progress | None) -> None:
+    def _train(self, request: TrainConfig, progress: Progress | None) -> None:
         try:
             self._tell("preparing")
             with diverted_notices(self.notices.append):
                 run_training(
-                    self.task, self.folder, request, watchers=[self], stop=self.stop, progress=progress
+                    self.task, self.folder, request, callbacks=[self], stop=self.stop, progress=progress
                 )
         except (Exception, KeyboardInterrupt) as error:
             self.error = error
