@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # Setup compiles nothing, which saves minutes. The modules that are used must then be kept once compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test other-checks lint exports notebooks pytest faults export docs bench bench-quick test-colab screenshots
+.PHONY: setup demo test other-checks lint exports notebooks pytest faults export docs bench bench-quick test-gpu test-colab screenshots
 
 setup: $(VENV)/.installed
 
@@ -22,6 +22,13 @@ $(VENV)/.installed: settings.ini setup.py
 
 demo: setup
 	$(BIN)/seqlab demo
+
+# These checks expect a CPU's exact results, on any machine.
+notebooks pytest faults bench-quick test-colab: export CUDA_VISIBLE_DEVICES =
+
+test-gpu: setup
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU.")'
+	SEQLAB_TEST_GPU=1 $(BIN)/pytest --quiet tests/test_gpu.py
 
 # The other checks take the processor time that pytest leaves while it waits for processes and the browser.
 test: setup

@@ -9,6 +9,10 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# Most tests expect a CPU's exact results, so a GPU is seen only by those of `make test-gpu`.
+if not os.environ.get("SEQLAB_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all that the imports made
@@ -29,3 +33,17 @@ def tiny_folder(tmp_path_factory):
     from tiny_models import save_tiny_model  # loads torch, which many tests do without
 
     return cache(lambda family: save_tiny_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def folders(tiny_folder):
+    """The tiny models that `five_jobs.build` takes."""
+    return {family: tiny_folder(family) for family in ("t5", "bart")}
+
+
+@pytest.fixture
+def gpu_path(monkeypatch):
+    """Training takes a GPU's path, on the CPU."""
+    from gpu_path import take_gpu_path
+
+    take_gpu_path(monkeypatch.setattr)

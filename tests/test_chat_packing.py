@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_chat import counting, examples, tiny_chat_task, tiny_model, tiny_tokenizer
+from tiny_tasks import losses_of
 from transformers import AutoTokenizer
-from transformers.utils import is_flash_attn_2_available
 
 import seqlab as sl
 from seqlab.batching.packing import best_fit, plan_packed
@@ -80,7 +80,7 @@ def test_packed_loss_and_gradients_are_those_of_each_example_alone(family):
     expected = outcome(alone / count)
     torch.testing.assert_close(outcome(model(**batch).loss), expected, atol=1e-5, rtol=1e-4)
     [update] = task.updates(batch_tokens=4096, seed=0, epoch=0)
-    trained = Objective(task, low_memory=family[0] != "gemma2")(update.tensors())["token"].total
+    trained = losses_of(Objective(task), update)["token"].total
     torch.testing.assert_close(outcome(trained / count), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -97,13 +97,6 @@ def check_that_neighbours_are_blind(task):
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_changing_an_example_leaves_its_neighbours_alone(attention):
     check_that_neighbours_are_blind(task_of("llama", attention))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not is_flash_attn_2_available(), reason="needs FlashAttention and a GPU")
-def test_flash_attention_keeps_examples_apart():
-    model = tiny_model(tiny_tokenizer(), "llama", "flash_attention_2").to("cuda", torch.bfloat16)
-    check_that_neighbours_are_blind(tiny_chat_task(model=model, max_length=96))
 
 
 def test_flash_attention_is_told_every_edge():

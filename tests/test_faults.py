@@ -11,7 +11,7 @@ from itertools import count
 
 import pytest
 import torch
-from five_jobs import FAMILIES, JOBS, assert_alike, assert_identical, build, last_state
+from five_jobs import JOBS, assert_alike, assert_identical, build, last_state
 from forked import Process, result
 from kills import kill_and_resume
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -22,11 +22,6 @@ import seqlab as sl
 from seqlab.runs import checkpoint
 
 CALL = {"steps": 6, "batch_tokens": 240, "eval_every": 3, "precision": "fp32"}
-
-
-@pytest.fixture(scope="module")
-def folders(tiny_folder):
-    return {family: tiny_folder(family) for family in FAMILIES}
 
 
 @pytest.fixture(scope="module")

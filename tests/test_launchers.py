@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from five_jobs import assert_alike, last_state
 from forked import free_port
 from test_widget_training import ask, held_at, named, offered, shown
@@ -18,7 +17,6 @@ from tiny_tasks import assert_same_weights, translation, weights
 import seqlab as sl
 from seqlab.cli.main import main
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="two processes would need two GPUs")
 CALL = {"steps": 6, "batch_tokens": 100, "eval_every": 6, "precision": "fp32"}
 
 

@@ -1,14 +1,18 @@
 import numpy as np
 import pytest
 import torch
+import transformers as hf
+from tiny_chat import counting, tiny_chat_task
 from tiny_models import FAMILIES
-from tiny_tasks import TwoLosses, sgd, translation, weights
+from tiny_tasks import TwoLosses, losses_of, sgd, translation, weights
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import seqlab as sl
 from seqlab.losses import lm_head
 from seqlab.losses.cross_entropy import loss_from_logits
 from seqlab.models.dropout import FastDropout
-from seqlab.training.objective import Objective, low_memory_loss_is_exact
+from seqlab.training.objective import Objective
+from seqlab.training.probes import low_memory_loss_is_exact
 
 ONE_PLAIN_STEP = {"steps": 1, "lr": 1.0, "schedule": "constant", "optimizer": sgd, "clip_norm": None}
 ONE_PLAIN_STEP |= {"precision": "fp32"}
@@ -46,7 +50,7 @@ def test_the_fast_loss_and_gradients_are_the_models_own(tiny_folder, family, smo
     for low_memory in (True, False):
         objective = Objective(task, smoothing=smoothing, low_memory=low_memory).train()
         task.model.eval()  # layer drop is random
-        loss = objective(inputs)["token"].total / count
+        loss = losses_of(objective, batch)["token"].total / count
         torch.testing.assert_close(loss, own)
         torch.testing.assert_close(gradients(task.model, loss), expected, rtol=1e-4, atol=1e-5)
 
@@ -57,7 +61,7 @@ def test_real_t5_has_its_own_loss_and_gradients():
     )
     batch = first_update(task)
     own = own_loss(task, batch.tensors(), 0.0)
-    fast = Objective(task).eval()(batch.tensors())["token"].total / task.counts(batch)["token"].sum()
+    fast = losses_of(Objective(task).eval(), batch)["token"].total / task.counts(batch)["token"].sum()
     torch.testing.assert_close(fast, own)
     torch.testing.assert_close(gradients(task.model, fast), gradients(task.model, own), rtol=1e-3, atol=1e-4)
 
@@ -67,7 +71,7 @@ def test_under_bf16_the_gradients_differ_only_by_rounding(tiny_folder):
     batch = first_update(task)
     with torch.autocast("cpu", torch.bfloat16):
         own = own_loss(task, batch.tensors(), 0.0)
-        fast = Objective(task).eval()(batch.tensors())["token"].total / task.counts(batch)["token"].sum()
+        fast = losses_of(Objective(task).eval(), batch)["token"].total / task.counts(batch)["token"].sum()
     ours, theirs = (
         torch.cat([*map(torch.flatten, gradients(task.model, each).values())]) for each in (fast, own)
     )
@@ -198,3 +202,34 @@ def test_a_pass_without_labels_adds_nothing(narrow_slices):
     loss = lm_head.loss_from_hidden(*tensors, torch.full_like(labels, -100))
     assert loss.total == loss.correct == 0
     assert not any(each.any() for each in torch.autograd.grad(loss.total, tensors))
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize(("scale", "cap"), [(0.25, None), (1.0, 2.0), (3.0, 5.0)])
+def test_scaled_and_capped_logits_at_listed_positions(narrow_slices, smoothing, scale, cap):
+    tensors, labels = output_layer()
+    labels[0, ::3] = -100
+    logits = torch.nn.functional.linear(*tensors) * scale
+    plain = loss_from_logits(cap * torch.tanh(logits / cap) if cap else logits, labels, smoothing)
+    index = lm_head.LabelIndex(torch.arange(1, 12), torch.zeros(11, dtype=torch.long), rows=1)
+    fast = lm_head.loss_from_hidden(*tensors, labels, smoothing, scale=scale, cap=cap, index=index)
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(each.total, tensors) for each in (fast, plain)))
+
+
+def test_a_cap_that_new_weights_do_not_reach_is_still_found(capsys):
+    task = tiny_chat_task()
+    task.model.lm_head.register_forward_hook(lambda layer, inputs, logits: 30 * torch.tanh(logits / 30))
+    assert not low_memory_loss_is_exact(task, first_update(task))
+    assert "with large logits" in capsys.readouterr().err
+
+
+def test_a_model_whose_attention_has_no_fp32_is_checked_and_validated_in_16_bits(tmp_path):
+    def like_flash(module, query, key, value, *rest, **options):
+        assert value.dtype != torch.float32
+        return sdpa_attention_forward(module, query, key, value, None)
+
+    hf.AttentionInterface.register("like_flash", like_flash)
+    task = tiny_chat_task(valid=counting(3), pack=False, scored_rows=0)
+    task.model.config._attn_implementation = "like_flash"
+    assert len(sl.train(task, tmp_path, steps=1, precision="bf16").validation) == 2

@@ -5,10 +5,12 @@ import pytest
 import torch
 import transformers as hf
 from tiny_encoders import ENCODERS, config_of, documents, tokenizer_of
+from tiny_tasks import losses_of
 
 import seqlab as sl
 from seqlab.shards import tokenizing
-from seqlab.training.objective import Objective, low_memory_loss_is_exact
+from seqlab.training.objective import Objective
+from seqlab.training.probes import low_memory_loss_is_exact
 from seqlab.vocab.encoding import encode_texts
 
 DOCUMENTS = documents(40)
@@ -40,7 +42,7 @@ def test_fast_loss_and_gradients_are_the_models_own(family, next_sentence):
     weights = list(task.model.parameters())
     expected = torch.autograd.grad(own, weights)
     for low_memory in (True, False):
-        losses, counts = Objective(task, low_memory=low_memory)(batch.tensors()), task.counts(batch)
+        losses, counts = losses_of(Objective(task, low_memory=low_memory), batch), task.counts(batch)
         loss = sum(each.total / counts[name].sum() for name, each in losses.items())
         torch.testing.assert_close(loss, own)
         torch.testing.assert_close(torch.autograd.grad(loss, weights), expected)

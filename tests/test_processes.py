@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, timeless, translation
@@ -51,7 +50,6 @@ def test_a_run_killed_in_its_second_epoch_resumes_in_another_process(tiny_folder
     assert resumed.validation.equals(unbroken.validation)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="two processes would need two GPUs")
 def test_five_rows_on_two_processes_train_as_on_one(tiny_folder, tmp_path):
     task = translation(
         tiny_folder("t5"), pairs=PAIRS[:5], valid=PAIRS[5:10], generation={"max_new_tokens": 3}

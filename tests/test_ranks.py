@@ -6,31 +6,26 @@ import os
 import shutil
 import signal
 import time
-from functools import cache
+from functools import cache, partial
 
 import psutil
 import pytest
 import torch
-from five_jobs import FAMILIES, JOBS, assert_alike, assert_identical, build, last_state
+from five_jobs import JOBS, assert_alike, assert_identical, build, last_state
 from forked import Process, on_ranks, result
 from safetensors.torch import load_file
 from test_faults import limit_memory
-from tiny_tasks import assert_same_weights, interrupt_at, weights
+from tiny_tasks import assert_same_weights, interrupt_at, translation, weights
 
 import seqlab as sl
+from seqlab.distributed import buckets, strategy
 from seqlab.distributed.comm import synchronised_errors
 from seqlab.distributed.processes import processes
 from seqlab.distributed.slurm import torch_variables
 from seqlab.shards.token_writing import scratch_prefix
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these compare with a run on the CPU")
 CALL = {"steps": 4, "batch_tokens": 240, "micro_batch_tokens": 70, "eval_every": 2, "precision": "fp32"}
 BOTH_WAYS = pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
-
-
-@pytest.fixture(scope="module")
-def folders(tiny_folder):
-    return {family: tiny_folder(family) for family in FAMILIES}
 
 
 @pytest.fixture(scope="module")
@@ -260,3 +255,58 @@ def test_the_tasks_meet_on_the_first_node(nodes, first):
 )
 def test_a_process_that_slurm_started_alone_waits_for_nobody(variables):
     assert torch_variables({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "7"} | variables) == {}
+
+
+def test_ddp_exchanges_during_the_last_backward_pass_and_pickles_nothing(folders, tmp_path):
+    def work(rank):
+        task, events = build("chat", folders), []
+        buckets._BUCKET_BYTES, dist = 1, torch.distributed
+
+        def noting(call, *given, **options):
+            events.append("bucket" if options.get("async_op") else call.__name__)
+            return call(*given, **options)
+
+        dist.all_reduce, dist.all_gather_object = (
+            partial(noting, each) for each in (dist.all_reduce, dist.all_gather_object)
+        )
+        first_layer = task.model.model.layers[0].input_layernorm.weight
+        first_layer.register_hook(lambda _: events.append("backward ends"))
+        sl.train(task, tmp_path, progress=lambda row: events.append(row["step"]), **CALL | {"eval_every": 4})
+        return events[events.index(1) : events.index(2)]
+
+    for events in together(work):
+        *earlier, last = (place for place, event in enumerate(events) if event == "backward ends")
+        assert earlier and earlier[-1] < events.index("bucket") < last
+        assert "all_gather_object" not in events
+
+
+def test_ddp_leaves_a_dropped_layer_alone_as_one_process_does(tiny_folder, tmp_path):
+    folder, call = tiny_folder("m2m100"), CALL | {"weight_decay": 0.1}
+
+    def train(name):
+        task = translation(folder, "m2m100")
+        task.model.get_encoder().layerdrop = 1.0
+        before = weights(task.model.get_encoder().layers)
+        sl.train(task, tmp_path / name, **call)
+        assert_same_weights(weights(task.model.get_encoder().layers), before)
+
+    together(lambda rank: train("two"))
+    train("one")
+    assert_alike(*(sl.load_run(tmp_path / name) for name in ("two", "one")))
+
+
+@pytest.mark.parametrize(
+    ("fsdp", "room", "shares"), [(False, 0, [3, 2]), (True, 2**40, [3, 2]), (True, 0, [5, 5])]
+)
+def test_processes_share_the_validation_outputs_if_each_has_room(
+    folders, alone, tmp_path, fsdp, room, shares
+):
+    def work(rank):
+        task, sizes = build("translation", folders), set()
+        strategy.free_memory, predict = lambda device: room, task.predict
+        task.predict = lambda rows: sizes.add(len(rows)) or predict(rows)
+        sl.train(task, tmp_path, fsdp=fsdp, **CALL)
+        return sizes
+
+    assert together(work) == [{size} for size in shares]
+    assert_same_training(sl.load_run(tmp_path), alone("translation"))

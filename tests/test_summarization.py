@@ -5,6 +5,7 @@ from threading import Event
 import pytest
 import torch
 from tiny_models import PAIRS, SUMMARY_FAMILIES
+from tiny_tasks import losses_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -13,7 +14,8 @@ import seqlab as sl
 from seqlab.batching.batch import micro_batches
 from seqlab.cli.main import main
 from seqlab.training.config import TrainConfig
-from seqlab.training.objective import Objective, low_memory_loss_is_exact
+from seqlab.training.objective import Objective
+from seqlab.training.probes import low_memory_loss_is_exact
 from seqlab.training.settings import resolve
 from seqlab.training.step import train_step_for
 from seqlab.training.validation import validate
@@ -51,7 +53,7 @@ def test_fast_loss_and_gradients_equal_the_models_own_on_unpadded_rows(family, t
     task = sl.Summarization(tiny_folder(family), ROWS[:3])
     model, batch = task.model, first_update(task)
     assert low_memory_loss_is_exact(task, batch)
-    fast = Objective(task)(batch.tensors())["token"].total
+    fast = losses_of(Objective(task), batch)["token"].total
     own = 0
     for document, summary in ROWS[:3]:
         labels = task.tokenizer(text_target=[summary], return_tensors="pt").input_ids

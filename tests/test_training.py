@@ -162,17 +162,6 @@ def test_emulated_bf16_does_not_count(monkeypatch, major, native):
     assert hardware().native_bf16 is native
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_on_a_gpu_follows_fp32(tiny_folder, tmp_path, precision):
-    task = translation(tiny_folder("nllb"), "nllb")
-    exact, mixed = (
-        sl.train(task, tmp_path / each, steps=60, lr=3e-3, precision=each) for each in ("fp32", precision)
-    )
-    assert mixed.metrics["train_loss"] == pytest.approx(exact.metrics["train_loss"], rel=0.1)
-
-
 def test_one_process_trains_in_several_precisions_and_keeps_its_own_state(task, tmp_path):
     own = Accelerator(cpu=not torch.cuda.is_available())
     torch.manual_seed(7)

@@ -214,8 +214,6 @@ def test_the_form_sets_the_run_and_a_schedule_stretches_with_it(new_task, tmp_pa
     ],
 )
 def test_a_bad_setting_shows_its_remedy(new_task, tmp_path, label, typed, remedy):
-    if typed == "fp16" and torch.cuda.is_available():
-        pytest.skip("fp16 is a good setting here")
     panel = sl.TrainingPanel(new_task(), tmp_path, foreground=True, **SMALL)
     named(panel, label).value = typed
     named(panel, "Start").click()

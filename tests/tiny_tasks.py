@@ -11,6 +11,7 @@ from tiny_models import LANGUAGES, PAIRS
 import seqlab as sl
 from seqlab.arrays import NO_LOSS
 from seqlab.batching.batch import Batch, input_side
+from seqlab.batching.collate import Layout, collate
 from seqlab.losses.cross_entropy import loss_from_logits
 from seqlab.training.report import Report
 from seqlab.training.task import Task
@@ -29,6 +30,13 @@ def weights(model):
 
 def assert_same_weights(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def losses_of(objective, batch, layout=None):
+    """The objective's losses for `batch`, as the task gave it unless a `layout` is named."""
+    collated = collate(batch, layout or Layout()).to(objective.model.device)
+    with objective.prepared_for(collated):
+        return objective(collated)
 
 
 def timeless(run):

@@ -42,6 +42,11 @@ class Side:
         """The least width that each row can be padded to."""
         return -(-self.lengths // self.multiple) * self.multiple
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether a row holds several examples, each of which starts again at position 0."""
+        return "lines" in self.notes and "position_ids" in self.arrays and "attention_mask" not in self.arrays
+
     def take(self, rows: Ints) -> Self:
         width = self.widths[rows].max(initial=0)
         arrays = {name: ids[rows, :width] for name, ids in self.arrays.items()}
@@ -101,14 +106,22 @@ class Batch:
         )
 
 # %% ../../nbs/batching/batch.ipynb #5bf5cc0f
-def micro_batches(batch: Batch, *, tokens: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
-    """The share of `batch` for process `rank`, in parts of at most `tokens` padded tokens or of one row."""
+def micro_batches(
+    batch: Batch, *, tokens: int, rank: int = 0, ranks: int = 1, padded: bool = True
+) -> list[Batch]:
+    """The share of `batch` for process `rank`, in parts of at most `tokens` tokens or of one row.
+
+    Padding counts as tokens, unless the parts will not be `padded`.
+    """
     lengths = np.stack([side.widths for side in batch.sides.values()], axis=1)
     waiting = np.argsort(-lengths.sum(axis=1), kind="stable")[rank::ranks]
     parts = []
     while len(waiting):
-        widths = np.maximum.accumulate(lengths[waiting]).sum(axis=1)
-        fit = max(1, int((widths * np.arange(1, len(waiting) + 1) <= tokens).sum()))
+        if padded:
+            sizes = np.maximum.accumulate(lengths[waiting]).sum(axis=1) * np.arange(1, len(waiting) + 1)
+        else:
+            sizes = lengths[waiting].sum(axis=1).cumsum()
+        fit = max(1, int((sizes <= tokens).sum()))
         parts_left = -(-len(waiting) // fit)
         rows = -(-len(waiting) // parts_left)
         parts.append(batch.take(waiting[:rows]))

@@ -42,7 +42,9 @@ def add_job(jobs: Commands, name: str, build: Callable[[Namespace], Any]) -> Arg
     add_encoding(parser)
     training = parser.add_argument_group("training")
     for name, option in _FLAGS.items():
-        kind: dict[str, Any] = {"action": "store_true"} if option.parse is bool else {"type": option.parse}
+        kind: dict[str, Any] = (
+            {"action": BooleanOptionalAction} if option.parse is bool else {"type": option.parse}
+        )
         if name == "lora":  # its rank may be left out
             kind |= {"nargs": "?", "const": True, "metavar": "RANK"}
         training.add_argument(f"--{name.replace('_', '-')}", help=option.help, **kind)

@@ -22,12 +22,13 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..arrays import Ints
 from ..batching.batch import Side, input_side
 from ..errors import InputError, require_whole_number, unknown_name
+from .batch_size import pieces_for, texts_that_fit
 from .ctranslate2 import ExportedModel
 from .flags import FlagTally, loops
 from .greedy import greedy_search, may_drop_rows
 from .reader import Reader, Source, checked_texts
+from ..models.attention import without_cudnn_attention
 from ..models.families import family_of
-from ..models.memory import Pieces
 from ..vocab.encoding import decode_texts
 
 # %% ../../nbs/inference/generate.ipynb #69778dc1
@@ -106,7 +107,8 @@ def generating(model: PreTrainedModel, settings: Any) -> Iterator[None]:
     stored, was_training = model.generation_config, model.training
     model.eval().generation_config = settings
     try:
-        yield
+        with without_cudnn_attention():
+            yield
     finally:
         model.train(was_training).generation_config = stored
 
@@ -114,9 +116,6 @@ def generating(model: PreTrainedModel, settings: Any) -> Iterator[None]:
 class Written(NamedTuple):
     text: str
     hit_limit: bool
-
-
-_MOST_SOURCE_TOKENS = 16_384  # in a batch, over all beams: each beam caches its own copy of the source
 
 
 class Generator:
@@ -128,11 +127,12 @@ class Generator:
         tokenizer: PreTrainedTokenizerBase,
         options: dict[str, Any],
         *,
-        batch_size: int,
+        batch_size: int | None,
         n: int = 1,
+        cpu_batch_size: int = 64,
     ) -> None:
-        require_whole_number("batch_size", batch_size)
-        self.model, self.tokenizer, self.pieces, self._n = model, tokenizer, Pieces(batch_size), n
+        self.model, self.tokenizer, self._n = model, tokenizer, n
+        self.pieces = pieces_for(model, batch_size, on_a_cpu=cpu_batch_size)
         self.settings = generation_settings(model, options)
         self.settings.num_return_sequences = n if n > 1 else None
         self._ends = torch.tensor(self.settings.eos_token_id or tokenizer.eos_token_id).flatten().tolist()
@@ -153,7 +153,10 @@ class Generator:
     def _rows_that_fit(self, longest: Sequence[int]) -> int:
         width = source_side(self.model.config, np.array([longest]), np.array([len(longest)])).ids.shape[1]
         copies = max(self._n, self.settings.num_beams or 1)
-        return min(self.pieces.size, max(1, _MOST_SOURCE_TOKENS // (width * copies)))
+        fit = texts_that_fit(
+            self.model, input_tokens=width, new_tokens=self.settings.max_length, beams=copies
+        )
+        return min(self.pieces.size, fit)
 
     def write(
         self, sources: Sequence[Sequence[int]], advance: Callable[[int], object] = int
@@ -193,7 +196,7 @@ def generate(
     **options: Any,
 ) -> list[Written]:
     """What the model writes for each row of ids. `options` are those of transformers' `generate`."""
-    generator = Generator(model, tokenizer, options, batch_size=32)
+    generator = Generator(model, tokenizer, options, batch_size=None, cpu_batch_size=32)
     return generator.decode([best for [best] in generator.write(sources)])
 
 # %% ../../nbs/inference/generate.ipynb #a9735412
@@ -254,14 +257,14 @@ def rewrite(
     prefix: str,
     limit: int | None,
     moses: bool = False,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     show_progress: bool = False,
 ) -> list[str]:
     """The model's output for each text, of which it reads at most `limit` tokens."""
     texts = list(checked_texts(texts))
     reader, generator = (
         Reader(tokenizer, prefix, limit, moses),
-        Generator(model, tokenizer, options, batch_size=batch_size),
+        Generator(model, tokenizer, options, batch_size=batch_size, cpu_batch_size=32),
     )
     chunks = stream(reader, generator, texts, total=len(texts), show_progress=show_progress)
     return [result.text for chunk in chunks for result in chunk]

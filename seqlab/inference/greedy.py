@@ -53,6 +53,8 @@ def greedy_search(
         scores = logits_processor(input_ids, logits.float())
         input_ids = torch.cat([input_ids, scores.argmax(dim=-1, keepdim=True)], dim=1)
         ended = going & stopping_criteria(input_ids, scores)
+        if not ended.any():  # on a GPU, this is the one wait of most steps
+            continue
         written.update(zip(places[ended].tolist(), input_ids[ended].tolist(), strict=True))
         going &= ~ended
         if 0 < 8 * (total - len(written)) <= 7 * len(places):

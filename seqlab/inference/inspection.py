@@ -91,7 +91,7 @@ class Inspector:
         tokenizer: PreTrainedTokenizerBase,
         options: dict[str, Any],
         *,
-        batch_size: int,
+        batch_size: int | None,
         n: int = 1,
         attention: bool = True,
     ) -> None:
@@ -104,7 +104,7 @@ class Inspector:
         self.uses_beams = (settings.num_beams or 1) > 1
         if n > (settings.num_beams or 1) and (self.uses_beams or not settings.do_sample):
             raise InputError(f"{n} translations need num_beams={n} or more, not {settings.num_beams}.")
-        self._pieces = Pieces(batch_size)
+        self._pieces = Pieces(self._generator.pieces.size)
 
     def _read_batch(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[_Reading]:
         model, settings = self._model, deepcopy(self._generator.settings)

@@ -6,7 +6,6 @@
 __all__ = ['Prompt', 'reply_settings', 'write_replies', 'reply_to', 'Responder']
 
 # %% ../../nbs/inference/responder.ipynb #1e4fd1bb
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -16,11 +15,12 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ..corpora.formats.chat_messages import Conversation
-from ..errors import InputError, require_whole_number
+from ..errors import InputError
+from .batch_size import pieces_for, texts_that_fit
 from .chat_format import ChatFormat
 from .generate import Written, generating, generation_settings, position_limit
+from .loading import Dtype, Placement
 from ..models.loading import ModelSource, TokenizerSource, load_model
-from ..models.memory import Pieces
 from ..models.usage import recall_usage
 from ..notices import counted, notify
 from ..objectives.answers import Unclear
@@ -28,7 +28,6 @@ from ..vocab.embeddings import rows_marked_in_use
 
 # %% ../../nbs/inference/responder.ipynb #10e909ef
 _DEFAULT_NEW_TOKENS = 256
-_MOST_PROMPT_TOKENS = 16_384  # in a batch
 
 
 def reply_settings(model: PreTrainedModel, chat: ChatFormat, options: Mapping[str, Any]) -> Any:
@@ -67,11 +66,10 @@ def write_replies(
     prompts: Mapping[int, list[int]],
     options: Mapping[str, Any],
     *,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     show_progress: bool = False,
 ) -> dict[int, Written]:
     """What the model writes after each numbered prompt. `options` are those of transformers' `generate`."""
-    require_whole_number("batch_size", batch_size)
     settings, most = (
         reply_settings(model, chat, options),
         position_limit(model.config.get_text_config(), "target"),
@@ -79,7 +77,7 @@ def write_replies(
     wanted, stops = settings.max_new_tokens, torch.tensor(settings.eos_token_id or []).flatten().tolist()
     order = sorted(prompts, key=lambda row: -len(prompts[row]))
     written: dict[int, Written] = {}
-    pieces = Pieces(batch_size)
+    pieces = pieces_for(model, batch_size, on_a_cpu=16)
     with tqdm(total=len(order), unit="reply", delay=5, leave=False, disable=not show_progress) as bar:
         while (start := len(written)) < len(order):
             longest = len(prompts[order[start]])
@@ -90,7 +88,10 @@ def write_replies(
                 )
             settings.max_new_tokens = min(wanted, most - longest) if most else wanted
             # A prompt that leaves little room must not cut its neighbours' replies short.
-            fit = 1 if settings.max_new_tokens < wanted else max(1, _MOST_PROMPT_TOKENS // longest)
+            room = texts_that_fit(
+                model, input_tokens=longest, new_tokens=wanted, beams=settings.num_beams or 1
+            )
+            fit = 1 if settings.max_new_tokens < wanted else room
             rows = order[start : start + min(pieces.size, fit)]
             batch = [prompts[row] for row in rows]
             outputs = pieces.map(lambda piece: _continued(model, piece, deepcopy(settings)), batch)
@@ -150,6 +151,7 @@ class Responder:
     """Replies with a model given by name, by folder, by its run's folder or as an object.
 
     template_options: variables for the chat template, such as `enable_thinking`; by default as in training.
+    dtype: "float32", "bfloat16" or "float16"; by default float32 on a CPU, and 16 bits where a GPU can.
     """
 
     def __init__(
@@ -159,10 +161,10 @@ class Responder:
         tokenizer: TokenizerSource | None = None,
         template_options: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
+        dtype: Dtype = None,
     ) -> None:
-        if isinstance(model, str | os.PathLike):
-            device = device or torch.accelerator.current_accelerator(check_available=True)
-        loaded, words = load_model(model, AutoModelForCausalLM, tokenizer)
+        placement = self._placement = Placement(model, device, dtype)
+        loaded, words = load_model(model, AutoModelForCausalLM, tokenizer, placement.dtype)
         if loaded.config.is_encoder_decoder or not loaded.can_generate():
             raise InputError(
                 f"Replies need a model loaded with AutoModelForCausalLM, not {type(loaded).__name__}."
@@ -174,7 +176,7 @@ class Responder:
             )
         if template_options is None:
             template_options = recall_usage(loaded.config, "chat").get("template_options", {})
-        self._model = loaded.to(device) if device else loaded
+        self._model = loaded.to(placement.device) if placement.moves else loaded
         self._chat = ChatFormat(loaded, words, template_options or {})
 
     def reply(
@@ -183,9 +185,10 @@ class Responder:
         *,
         system: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        batch_size: int = 16,
+        batch_size: int | None = None,
         **options: Any,
     ) -> list[str]:
         """A reply to each text or list of messages, in order. `options` go to `generate`."""
         pace = {"batch_size": batch_size, "show_progress": True}
-        return reply_to(self._model, self._chat, prompts, options, system=system, tools=tools, **pace)
+        with self._placement.autocast():
+            return reply_to(self._model, self._chat, prompts, options, system=system, tools=tools, **pace)

@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from .generate import length_limit, position_limit, rewrite
-from .loading import load_for_use
+from .loading import Dtype, Placement, load_for_use
 from ..models.families import family_of
 from ..models.loading import ModelSource, TokenizerSource
 from ..models.usage import recall_usage
@@ -35,6 +35,7 @@ class Summarizer:
     """Summarises with a model given by name, by folder or as an object.
 
     prefix, max_length: text put before each document, and the most tokens read; by default as in training.
+    dtype: "float32", "bfloat16" or "float16"; by default float32 on a CPU, and 16 bits where a GPU can.
     """
 
     def __init__(
@@ -45,8 +46,10 @@ class Summarizer:
         prefix: str | None = None,
         max_length: int | None = None,
         device: str | torch.device | None = None,
+        dtype: Dtype = None,
     ) -> None:
-        self._model, self._tokenizer = load_for_use(model, tokenizer, device)
+        self._placement = Placement(model, device, dtype)
+        self._model, self._tokenizer = load_for_use(model, tokenizer, self._placement)
         config = self._model.config
         self._prefix = customary_prefix(config) if prefix is None else prefix
         trained = recall_usage(config, "summarization").get("max_length", longest_document(config))
@@ -54,17 +57,18 @@ class Summarizer:
         self._limit = length_limit("max_length", max_length, most, trained, least=least)
 
     def summarize(
-        self, texts: Iterable[str | list[str]], *, batch_size: int = 32, **options: Any
+        self, texts: Iterable[str | list[str]], *, batch_size: int | None = None, **options: Any
     ) -> list[str]:
         """A summary of each text or list of sentences, in order. `options` go to `generate`."""
         joined = (" ".join(text) if isinstance(text, list) else text for text in texts)
-        return rewrite(
-            self._model,
-            self._tokenizer,
-            texts if isinstance(texts, str) else joined,
-            options,
-            prefix=self._prefix,
-            limit=self._limit,
-            batch_size=batch_size,
-            show_progress=True,
-        )
+        with self._placement.autocast():
+            return rewrite(
+                self._model,
+                self._tokenizer,
+                texts if isinstance(texts, str) else joined,
+                options,
+                prefix=self._prefix,
+                limit=self._limit,
+                batch_size=batch_size,
+                show_progress=True,
+            )

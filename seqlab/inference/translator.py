@@ -20,7 +20,7 @@ from .candidates import Inspection
 from .ctranslate2 import ExportedModel, export_model, is_exported
 from .generate import Generator, Rewritten, position_limit, stream
 from .inspection import Inspector
-from .loading import load_for_use
+from .loading import Dtype, Placement, load_encoder_decoder, load_for_use
 from .reader import Reader, checked_texts
 from ..models.families import family_of
 from ..models.loading import ModelSource, TokenizerSource
@@ -50,22 +50,25 @@ def _trained_direction(
 
 
 def _load(
-    model: ModelSource, tokenizer: TokenizerSource | None, device: str | torch.device | None
-) -> tuple[Any, Any]:
+    model: ModelSource, tokenizer: TokenizerSource | None, device: str | torch.device | None, dtype: Dtype
+) -> tuple[Any, Any, Placement]:
     if not is_exported(model):
-        return load_for_use(model, tokenizer, device)
-    if tokenizer is not None:
-        raise InputError("An exported model has its own tokenizer. Leave out tokenizer=.")
+        placement = Placement(model, device, dtype)
+        return *load_for_use(model, tokenizer, placement), placement
+    if tokenizer is not None or dtype is not None:
+        raise InputError("An exported model has its own tokenizer and type. Leave out tokenizer= and dtype=.")
     exported = ExportedModel(model, device)
-    return exported, exported.tokenizer
+    return exported, exported.tokenizer, Placement(model, "cpu", None)
 
 
-_BATCH_SIZE = 64
 _LONGEST_SOURCE = 2048  # for a model with no limit of its own: attention grows with the square of the length
 
 
 class Translator:
-    """Translates with a model given by name, by folder or as an object, or with one that it has exported."""
+    """Translates with a model given by name, by folder or as an object, or with one that it has exported.
+
+    dtype: "float32", "bfloat16" or "float16"; by default float32 on a CPU, and 16 bits where a GPU can.
+    """
 
     def __init__(
         self,
@@ -77,8 +80,10 @@ class Translator:
         prefix: str | None = None,
         moses: bool | None = None,
         device: str | torch.device | None = None,
+        dtype: Dtype = None,
     ) -> None:
-        self._model, self._tokenizer = _load(model, tokenizer, device)
+        self._model, self._tokenizer, self._placement = _load(model, tokenizer, device, dtype)
+        self._source = model
         usage, has_codes = recall_usage(self._model.config, "translation"), bool(code_format(self._tokenizer))
         trained = _trained_direction(usage, src_lang, tgt_lang, has_codes=has_codes)
         languages = src_lang or trained.get("src_lang"), tgt_lang or trained.get("tgt_lang")
@@ -98,25 +103,27 @@ class Translator:
         return Reader(self._tokenizer, self._direction.prefix, limit, self._direction.moses)
 
     def _stream(
-        self, texts: Iterable[str], total: int | None, *, batch_size: int = _BATCH_SIZE, **options: Any
+        self, texts: Iterable[str], total: int | None, *, batch_size: int | None = None, **options: Any
     ) -> Iterator[list[Rewritten]]:
         generator = Generator(self._model, self._tokenizer, options, batch_size=batch_size)
         return stream(self._reader, generator, texts, total=total)
 
-    def translate(self, texts: Iterable[str], *, batch_size: int = _BATCH_SIZE, **options: Any) -> list[str]:
+    def translate(self, texts: Iterable[str], *, batch_size: int | None = None, **options: Any) -> list[str]:
         """A translation of each text, in order. `options`, such as `num_beams`, go to `generate`."""
         texts = list(checked_texts(texts))
         chunks = self._stream(texts, len(texts), batch_size=batch_size, **options)
-        return [result.text for chunk in chunks for result in chunk]
+        with self._placement.autocast():
+            return [result.text for chunk in chunks for result in chunk]
 
     def inspect(
-        self, texts: Iterable[str], *, n: int = 1, batch_size: int = _BATCH_SIZE, **options: Any
+        self, texts: Iterable[str], *, n: int = 1, batch_size: int | None = None, **options: Any
     ) -> Inspection:
         """For each text its `n` best translations, with their confidences, alignments and flags."""
         if isinstance(self._model, ExportedModel):
             raise InputError("An exported model only translates. Inspect the model that it was made from.")
         inspector = Inspector(self._model, self._tokenizer, options, batch_size=batch_size, n=n)
-        return inspector.inspect(self._reader, self._reader.read(list(checked_texts(texts))))
+        with self._placement.autocast():
+            return inspector.inspect(self._reader, self._reader.read(list(checked_texts(texts))))
 
     def export(self, folder: str | os.PathLike[str], *, quantization: str = "float32") -> Path:
         """Write the model to a new `folder` in CTranslate2's format, which `Translator` also opens.
@@ -126,6 +133,9 @@ class Translator:
         if isinstance(self._model, ExportedModel):
             raise InputError("This model is an export already. Export the model that it was made from.")
         model = copy(self._model)
-        model.config = deepcopy(model.config)
+        if model.dtype != torch.float32 and isinstance(self._source, str | os.PathLike):
+            model, _ = load_encoder_decoder(self._source, self._tokenizer)  # with no rounding
+            model.generation_config = self._model.generation_config
+        model.config = deepcopy(self._model.config)
         remember_usage(model.config, "translation", asdict(self._direction))
         return export_model(model, self._tokenizer, folder, quantization)

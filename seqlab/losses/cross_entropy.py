@@ -21,7 +21,7 @@ class Loss(NamedTuple):
 
 
 def loss_from_logits(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Loss:
-    """Summed cross-entropy of `logits`, whose shape is that of `labels` and one more axis."""
+    """Summed cross-entropy of `logits` [rows, ..., classes] against `labels` [rows, ...]."""
     losses = torch.nn.functional.cross_entropy(
         logits.float().flatten(end_dim=-2), labels.flatten(), reduction="none", label_smoothing=smoothing
     )

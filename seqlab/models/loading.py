@@ -75,12 +75,12 @@ def _check_trimmed_alike(model: PreTrainedModel, tokenizer: PreTrainedTokenizerB
 
 
 def load_model(
-    source: ModelSource, auto_class: Any, tokenizer: TokenizerSource | None = None
+    source: ModelSource, auto_class: Any, tokenizer: TokenizerSource | None = None, dtype: Any = "float32"
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A model, loaded with `auto_class` if need be, and its tokenizer."""
     if isinstance(source, str | os.PathLike):
-        # Updates are too small for half-precision weights to record, whatever the checkpoint was saved in.
-        model = _load(auto_class, "model", source, dtype="float32")
+        # fp32 by default, whatever the checkpoint was saved in: 16 bits would lose small updates.
+        model = _load(auto_class, "model", source, dtype=dtype)
     elif hasattr(source, "config"):
         model = source
     else:

@@ -7,6 +7,7 @@ __all__ = ['FORMAT', 'RECORD', 'HISTORY', 'VALIDATION', 'MODEL_RECORD', 'Run', '
 
 # %% ../../nbs/runs/run.ipynb #c36054f9
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -103,8 +104,10 @@ class Run:
         return self.history_rows[-1]["step"] if self.history_rows else 0
 
     def _saved_model(self) -> dict[str, Any]:
-        path = self.model_dir / MODEL_RECORD
-        return read_versioned(path, FORMAT) if path.exists() else {}
+        for _ in range(3):  # the folder may be replaced between finding it and reading it
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return read_versioned(self.model_dir / MODEL_RECORD, FORMAT)
+        return {}
 
     def record(self) -> dict[str, Any]:
         """The content of `run.json`."""

@@ -49,6 +49,11 @@ def _steps_or_ratio(text: str) -> float:
     return int(text) if text.isdecimal() else float(text)
 
 
+def _check_compile(name: str, value: Any) -> None:
+    if value != "auto" and not isinstance(value, bool):
+        raise InputError(f'{name} must be "auto", True or False, not {value!r}.')
+
+
 def _check_lora(_: str, value: Any) -> None:
     from seqlab.models.lora import lora_options  # loads torch
 
@@ -103,6 +108,9 @@ class TrainConfig:
     )
     gradient_checkpointing: bool | None = _option(
         None, "trade time for memory", bool, may_change=True, shapes_update=True
+    )
+    compile: bool | str = _option(
+        "auto", "replay CUDA graphs, and compile layers in long runs", bool, _check_compile, may_change=True
     )
     lora: Any = _option(
         None, "train adapters (default rank: 16)", check=_check_lora, label="LoRA rank", shapes_update=True

@@ -8,20 +8,24 @@ __all__ = ['run_training', 'train']
 # %% ../../nbs/training/loop.ipynb #581ed3a1
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from signal import Signals
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..batching.batch import Batch
 from ..distributed.comm import any_rank, barrier, gather, synchronised_errors
 from ..distributed.launch import check_devices
 from ..distributed.processes import only_trainer, processes
 from ..distributed.signals import Stop, signals_set
 from ..errors import InputError
 from ..notices import notify
+from ..runs.background import BackgroundSaver
 from ..runs.checkpoint import TrainState, checkpoints_in
 from ..runs.resume import check_all_agree, claim
 from ..runs.run import Run
@@ -60,42 +64,88 @@ def _report_bad_update(run: Run) -> None:
         )
 
 # %% ../../nbs/training/loop.ipynb #5ad66519
-def _loop(
-    train_step: TrainStep, recorder: Recorder, listeners: CallbackList, progress: Progress, stop: Stop
-) -> str:
-    task, settings, run = train_step.task, train_step.settings, recorder.run
-    plan = endless_updates(task, settings, recorder.place.epoch, recorder.place.position)
-    while True:
-        step = recorder.place.step
-        due = task.report.valid is not None and (step % settings.eval_every == 0 or step == settings.steps)
-        if due and not any(row["step"] == step for row in run.validation_rows[-1:]):
-            listeners.tell("on_validation_start", run)
-            if (result := validate(train_step, stop)) is None:
-                return "stopped"
-            recorder.add_validation({"step": step, **result[0]}, result[1])
-            listeners.tell("on_validation", run, run.validation_rows[-1], result[1])
-        if step >= settings.steps:
-            return "finished"
-        if (
-            settings.patience
-            and validations_since_best(run.validation_rows, task.best_by) >= settings.patience
-        ):
-            return "early_stopped"
-        if any_rank(stop.is_set()):
-            return "stopped"
+class _Update(NamedTuple):
+    """An update that has been given to the device."""
 
-        started, rate = perf_counter(), float(settings.schedule(step))
-        epoch, position, batch = next(plan)
-        figures = train_step.update(batch, step=step, rate=rate)
-        row: dict[str, Any] = {"step": step + 1, "epoch": epoch, **figures, "lr": rate}
-        row |= {"rows": len(batch), "tokens": batch.tokens, "seconds": perf_counter() - started}
-        if skipped := _is_bad(row, settings.precision):
-            row["skipped_lines"] = sorted(batch.lines.tolist())
-        recorder.add_update(row, TrainState(step + 1, epoch, position + 1))
-        if skipped:
-            _report_bad_update(run)
-        listeners.tell("on_update", run, row)
-        progress(row)
+    state: TrainState  # once it is done
+    batch: Batch
+    lr: float
+    started: float
+    metrics: Callable[[], dict[str, float]]
+
+
+class _Loop:
+    """Trains until the run ends. Up to `lead` updates may be unread when the next one starts."""
+
+    def __init__(
+        self,
+        train_step: TrainStep,
+        recorder: Recorder,
+        listeners: CallbackList,
+        progress: Progress,
+        lead: int,
+    ) -> None:
+        self._train_step, self._recorder, self._run = train_step, recorder, recorder.run
+        self._listeners, self._progress, self._lead = listeners, progress, lead
+        self._unread: deque[_Update] = deque()
+        self._last_read = 0.0
+
+    def run(self, stop: Stop) -> str:
+        """Train, and give the status that the run ends with."""
+        task, settings, state = self._train_step.task, self._train_step.settings, self._recorder.place
+        plan = endless_updates(task, settings, state.epoch, state.position)
+        for step in count(state.step):
+            is_validated = any(row["step"] == step for row in self._run.validation_rows[-1:])
+            if self._validates_at(step) and not is_validated and not self._validate(step, stop):
+                return "stopped"
+            if step >= settings.steps:
+                return "finished"
+            if (
+                settings.patience
+                and validations_since_best(self._run.validation_rows, task.best_by) >= settings.patience
+            ):
+                return "early_stopped"
+            if any_rank(stop.is_set()):
+                break
+            started, lr = perf_counter(), float(settings.schedule(step))
+            epoch, position, batch = next(plan)
+            metrics = self._train_step.update(batch, step=step, rate=lr)
+            self._unread.append(
+                _Update(TrainState(step + 1, epoch, position + 1), batch, lr, started, metrics)
+            )
+            saves = self._recorder.is_due(step + 1)
+            pauses = saves or self._validates_at(step + 1) or step + 1 == settings.steps
+            self._read(leave=0 if pauses else self._lead, saves=saves)
+        self._read(leave=0)
+        return "stopped"
+
+    def _validates_at(self, step: int) -> bool:
+        settings, has_corpus = self._train_step.settings, self._train_step.task.report.valid is not None
+        return has_corpus and (step % settings.eval_every == 0 or step == settings.steps)
+
+    def _validate(self, step: int, stop: Stop) -> bool:
+        self._listeners.tell("on_validation_start", self._run)
+        if result := validate(self._train_step, stop):
+            self._recorder.add_validation({"step": step, **result[0]}, result[1])
+            self._listeners.tell("on_validation", self._run, self._run.validation_rows[-1], result[1])
+        return result is not None
+
+    def _read(self, *, leave: int, saves: bool = False) -> None:
+        """Record all but the last `leave` updates. With `saves`, a checkpoint follows the last of them."""
+        while len(self._unread) > leave:
+            state, batch, lr, started, metrics = self._unread.popleft()
+            row: dict[str, Any] = {"step": state.step, "epoch": state.epoch, **metrics(), "lr": lr}
+            started, self._last_read = max(started, self._last_read), perf_counter()
+            row |= {"rows": len(batch), "tokens": batch.tokens, "seconds": self._last_read - started}
+            if skipped := _is_bad(row, self._train_step.settings.precision):
+                row["skipped_lines"] = sorted(batch.lines.tolist())
+            self._recorder.add_update(row, state)
+            if saves and not self._unread:
+                self._recorder.checkpoint()
+            if skipped:
+                _report_bad_update(self._run)
+            self._listeners.tell("on_update", self._run, row)
+            self._progress(row)
 
 # %% ../../nbs/training/loop.ipynb #55b209d6
 def _train_here(
@@ -116,15 +166,16 @@ def _train_here(
         check_all_agree(run)  # and so all have read the folder before the first writes to it
         remember_initial_weights(task, lora=bool(settings.lora), copy=processes().num_processes == 1)
         train_step = stack.enter_context(train_step_for(task, settings))
-        recorder = Recorder(run, train_step)
+        recorder = Recorder(run, train_step, stack.enter_context(BackgroundSaver()))
         recorder.begin(stored)
-        trackers = [Trackers(train_step.accelerator, config.report_to)] if config.report_to else []
+        trackers = [Trackers(train_step.strategy.accelerator, config.report_to)] if config.report_to else []
         listeners = CallbackList([*callbacks, *trackers] if first else [])
         listeners.tell("on_start", run)
         stack.callback(listeners.tell, "on_end", run)
         try:
             with guarded(progress, stop) as tell_user:
-                recorder.finish(_loop(train_step, recorder, listeners, tell_user, stop))
+                lead = int(train_step.is_asynchronous and progress is None)
+                recorder.finish(_Loop(train_step, recorder, listeners, tell_user, lead).run(stop))
         except BaseException:
             with suppress(OSError):  # a full disk must not hide the first error
                 recorder.set_status("failed")
@@ -148,10 +199,10 @@ def _train_elsewhere(
             _, settings, _ = open_run(task, path, config)
         remember_initial_weights(task, lora=bool(settings.lora))
         upcast(task.model)
+        # The other processes read each update at once if they have a `progress`, though this one calls it.
+        work = partial(_train_here, task, path, config, progress=len if progress else None)
         with on_the_host(task.model):
-            run = train_in_processes(
-                partial(_train_here, task, path, config), devices, CallbackList(callbacks), tell_user, stop
-            )
+            run = train_in_processes(work, devices, CallbackList(callbacks), tell_user, stop)
             for newest in checkpoints_in(path / "checkpoints")[:1]:
                 take_weights(task, settings, newest)
     return run
@@ -204,6 +255,7 @@ def train(
     micro_batch_tokens: int | None = None,
     precision: str = "auto",
     gradient_checkpointing: bool | None = None,
+    compile: bool | str = "auto",
     lora: Any = None,
     devices: int | None = None,
     fsdp: bool = False,
@@ -226,6 +278,7 @@ def train(
     batch_tokens: real tokens in an update, over all sides and processes; by default 512 to 4,096.
     micro_batch_tokens: padded tokens in one forward pass. It is lowered if the memory runs out.
     precision: "auto", "fp32", "bf16" or "fp16".
+    compile: True replays CUDA graphs, and compiles the layers in a long run. "auto" is off for now.
     lora: True, a rank or a `peft.LoraConfig`, to train adapters and new tokens' rows alone.
     devices: how many GPUs of this machine to train on, or how many CPU processes if it has none.
     fsdp: whether several processes each hold only a slice of the model, instead of a copy.
@@ -233,7 +286,7 @@ def train(
     save_every: updates between checkpoints. One is also taken every ten minutes, and at the end.
     eval_every: updates between validations; by default a quarter of the run, from 10 to 1,000.
     patience: stop after this many validations in a row that do not improve.
-    progress: called with each update's row of the history.
+    progress: called with each update's row of the history, before the next update starts.
     """
     options = {name: value for name, value in locals().items() if name not in ("task", "folder", "progress")}
     config = TrainConfig(**options)

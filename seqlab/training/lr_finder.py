@@ -131,7 +131,7 @@ def _sweep(train_step: TrainStep, rates: list[float], stop: Event) -> pd.DataFra
         raise InputError(
             "The loss is not finite before any update. Check the weights, or try precision='fp32'."
         )
-    quiet = not train_step.accelerator.is_main_process
+    quiet = not processes().is_main_process
     with tqdm(rates, "Trying rates", unit="update", delay=5, leave=False, disable=quiet) as bar:
         for step, rate in enumerate(bar):
             train_step.update(next(plan), step=step, rate=rate)

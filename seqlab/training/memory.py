@@ -35,10 +35,10 @@ def too_long(row: Batch, model: PreTrainedModel) -> OutOfMemory:
     )
 
 
-def smaller(settings: Settings, part: Batch, model: PreTrainedModel) -> Settings:
+def smaller(settings: Settings, part: Batch, model: PreTrainedModel, *, padded: bool = True) -> Settings:
     """The settings to try next, now that `part` has not fitted."""
     if len(part) > 1:
-        return replace(settings, micro_batch_tokens=part.padded_tokens // 2)
+        return replace(settings, micro_batch_tokens=(part.padded_tokens if padded else part.tokens) // 2)
     if model.training and model.supports_gradient_checkpointing and not uses_checkpointing(model):
         return replace(settings, gradient_checkpointing=True)
     raise too_long(part, model)

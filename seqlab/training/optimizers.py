@@ -22,10 +22,13 @@ from ..distributed.fsdp import whole
 from ..errors import InputError, require_number, unknown_name
 
 # %% ../../nbs/training/optimizers.ipynb #6f40b297
+def _norm(weights: torch.Tensor) -> torch.Tensor:
+    return whole(torch.linalg.vector_norm(weights.detach(), dtype=torch.float32))
+
+
 def rms(weights: torch.Tensor) -> float:
     """The root mean square of `weights`."""
-    norm = whole(torch.linalg.vector_norm(weights.detach(), dtype=torch.float32))
-    return float(norm) / weights.numel() ** 0.5
+    return float(_norm(weights)) / weights.numel() ** 0.5
 
 
 def typical_rms(model: nn.Module) -> float:
@@ -137,8 +140,14 @@ def _adafactor(params: Any, lr: float, **options: Any) -> Optimizer:
 OPTIMIZERS: dict[str, OptimizerFactory] = {"adamw": _adamw, "adafactor": _adafactor, "rms-adamw": _rms_adamw}
 
 
-def set_rate(optimizer: Optimizer, rate: float) -> None:
-    """Give each group its share of the schedule's `rate`."""
+def set_rate(optimizer: Optimizer, rate: float, *, on_device: bool = False) -> None:
+    """Give each group its share of the schedule's `rate`. With `on_device`, no weight's size is read back."""
     for group in optimizer.param_groups:
-        size = max(_SMALLEST_RMS, rms(group["params"][0])) if group.get("by_rms") else 1.0
+        size: Any = 1.0
+        if group.get("by_rms"):
+            weights = group["params"][0]
+            if on_device:
+                size = (_norm(weights) / weights.numel() ** 0.5).clamp(min=_SMALLEST_RMS)
+            else:
+                size = max(_SMALLEST_RMS, rms(weights))
         group["lr"] = rate * group.get("scale", 1.0) * size

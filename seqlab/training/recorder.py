@@ -6,17 +6,23 @@
 __all__ = ['Recorder']
 
 # %% ../../nbs/training/recorder.ipynb #c52bced7
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property, partial
 from statistics import fmean
 from time import monotonic
 from typing import Any
 
+import torch
+
 from ..distributed.comm import any_rank
 from ..models.loading import without_progress_bars
+from ..models.lora import save_merged
+from ..models.weights import changing_tensors, host_copy
 from ..notices import notify
+from ..runs.background import BackgroundSaver, worth_copying
 from seqlab.runs.checkpoint import (
     TrainState,
-    changing_tensors,
     checkpoints_in,
     load_checkpoint,
     optimizer_state,
@@ -26,7 +32,7 @@ from ..runs.files import as_json, flush_to_disk, needing_room, replacing, write_
 from ..runs.model_card import model_card
 from ..runs.run import FORMAT, HISTORY, MODEL_RECORD, RECORD, VALIDATION, Run
 from .step import TrainStep
-from .task import Output
+from .task import Output, Task
 from .validation import merit
 from ..vocab.embeddings import mark_rows_in_use
 from ..vocab.saving import save_tokenizer
@@ -36,14 +42,33 @@ _SECONDS_BETWEEN_CHECKPOINTS = 600
 _MEMORY_SETTINGS = "micro_batch_tokens", "gradient_checkpointing"
 
 
+def _on_the_host(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: each.to("cpu", copy=True) if torch.is_tensor(each) else deepcopy(each)
+        for name, each in values.items()
+    }
+
+
+def _card(task: Task, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> str:
+    return model_card(
+        task.model,
+        task=type(task).__name__,
+        options=task.describe(),
+        data=task.report.summary(),
+        tokens_added=task.report.tokens_added,
+        settings=settings,
+        metrics=metrics,
+    )
+
+# %% ../../nbs/training/recorder.ipynb #2539e017
 class Recorder:
     """Writes `run` to its folder as `train_step` trains. `place` is where training stands."""
 
-    def __init__(self, run: Run, train_step: TrainStep) -> None:
-        self.run, self.place = run, TrainState()
+    def __init__(self, run: Run, train_step: TrainStep, saver: BackgroundSaver) -> None:
+        self.run, self.place, self._saver = run, TrainState(), saver
         self._task, self._save_every = train_step.task, train_step.settings.save_every
-        self._train_step, self._writes = train_step, train_step.accelerator.is_main_process
-        self._checkpoints = run.folder / "checkpoints"
+        self._train_step, self._writes = train_step, train_step.strategy.rank == 0
+        self._checkpoints, self._is_training = run.folder / "checkpoints", True
         self._saved_step, self._saved_at, self._settings = 0, monotonic(), train_step.settings
         trained = sum(tensor.nbytes for tensor in changing_tensors(train_step.whole_model).values())
         self._checkpoint_size = 3 * trained  # with AdamW's two moments
@@ -53,11 +78,9 @@ class Recorder:
         run, found = self.run, checkpoints_in(self._checkpoints)
         mark_rows_in_use(self._task.model, len(self._task.tokenizer))
         if found and stored:
-            train_step = self._train_step
-            self.place = load_checkpoint(
-                found[0], train_step.whole_model, train_step.optimizer, train_step.accelerator.scaler
-            )
-            train_step.spread()
+            model, step = self._train_step.whole_model, self._train_step.optimizer_step
+            self.place = load_checkpoint(found[0], model, step.optimizer, step.scaler)
+            self._train_step.strategy.spread()
             self._saved_step = self.place.step
             run.history_rows = [row for row in stored.history_rows if row["step"] <= self.place.step]
             run.validation_rows = [row for row in stored.validation_rows if row["step"] <= self.place.step]
@@ -106,69 +129,89 @@ class Recorder:
             self._settings = settings
             self.run.settings |= {name: getattr(settings, name) for name in _MEMORY_SETTINGS}
             self.set_status("running")
-        overdue = monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-        if settings.fsdp:  # all must take part, whatever their clocks say
-            overdue = any_rank(overdue)
-        if overdue or (self._save_every and place.step % self._save_every == 0):
-            self.checkpoint()
+        self._saver.check()
+
+    def is_due(self, step: int) -> bool:
+        """Whether a checkpoint follows update `step`. All processes agree, whatever their clocks say."""
+        is_planned = bool(self._save_every and step % self._save_every == 0)
+        return any_rank(is_planned or monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS)
+
+    def _in_background(self, size: int) -> bool:
+        """Wait for the last save, whose copy is then freed, and say how to make the next."""
+        self._saver.wait()
+        return self._is_training and self.place.step < self._settings.steps and worth_copying(size)
 
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
-        best_by = self._task.best_by
-        self._train_step.collect()
-        if row["step"] and self._writes:
-            held = self.run.metrics
-            if "loss" not in held or merit(row, best_by) > merit(held, best_by):
-                self._save_model(row, outputs)
+        self._train_step.strategy.collect()
         self.run.validation_rows.append(row)
-        self._append(VALIDATION, row)
+        if not self._writes:
+            return
+        self._saver.wait()
+        held, best_by = self.run.metrics, self._task.best_by
+        if row["step"] and ("loss" not in held or merit(row, best_by) > merit(held, best_by)):
+            # The row is logged after its model, or a run that was killed between them would never save it.
+            self._save_model(row, outputs, then=partial(self._append, VALIDATION, row))
+        else:
+            self._append(VALIDATION, row)
 
     def checkpoint(self) -> None:
         if self.place.step != self._saved_step:
-            train_step = self._train_step
-            train_step.collect()
-            with train_step.together():
-                state = optimizer_state(train_step.optimizer, keep=self._writes)
+            strategy, step = self._train_step.strategy, self._train_step.optimizer_step
+            strategy.collect()
+            with strategy.in_lockstep():
+                state = optimizer_state(step.optimizer, keep=self._writes)
             if self._writes:
-                # The logs first, or a power cut could leave a checkpoint whose updates are in no history.
-                flush_to_disk(self.run.folder / log for log in (HISTORY, VALIDATION))
-                save_checkpoint(
-                    self._checkpoints,
-                    self.place,
-                    train_step.whole_model,
-                    state,
-                    train_step.accelerator.scaler,
-                )
+                self._save_checkpoint(state, step.scaler.state_dict() if step.scaler else None)
         self._saved_step, self._saved_at = self.place.step, monotonic()
+
+    def _save_checkpoint(self, state: dict[str, Any], scaler: dict[str, Any] | None) -> None:
+        place, weights = self.place, changing_tensors(self._train_step.whole_model)
+        if in_background := self._in_background(self._checkpoint_size):
+            weights, state = _on_the_host(weights), _on_the_host(state)
+
+        def write() -> None:
+            # The logs first, or a power cut could leave a checkpoint whose updates are in no history.
+            flush_to_disk(self.run.folder / log for log in (HISTORY, VALIDATION))
+            save_checkpoint(self._checkpoints, place, weights, state, scaler)
+
+        self._saver.save(write, in_background=in_background)
 
     def finish(self, status: str) -> None:
         """Leave a checkpoint, and the last model unless a validated one is there."""
+        self._is_training = False
         self.checkpoint()
-        held = self.run.metrics if self._writes else None
-        if (
-            self.place.step
-            and held is not None
-            and "loss" not in held
-            and held.get("step") != self.place.step
-        ):
+        self._saver.wait()
+        held = self.run.metrics
+        if self._writes and self.place.step and "loss" not in held and held.get("step") != self.place.step:
             self._save_model({"step": self.place.step}, [])
         self.set_status(status)
 
-    def _save_model(self, figures: dict[str, Any], outputs: Sequence[Output]) -> None:
-        metrics = figures | {"train_loss": fmean(row["loss"] for row in self.run.history_rows[-10:])}
+    def _save_model(
+        self, scores: dict[str, Any], outputs: Sequence[Output], then: Callable[[], object] = lambda: None
+    ) -> None:
+        task, adapted = self._task, self._train_step.peft_model
+        metrics = scores | {"train_loss": fmean(row["loss"] for row in self.run.history_rows[-10:])}
         record = {"format": FORMAT, "metrics": metrics, "outputs": [output._asdict() for output in outputs]}
-        size = sum(weights.nbytes for weights in self._train_step.whole_model.parameters())
-        room = needing_room(self.run.folder, "the model", size)
-        with room, replacing(self.run.folder / "model") as folder, without_progress_bars():
-            self._train_step.save_model(folder)
-            save_tokenizer(self._task.tokenizer, folder, self._task.report.tokens_added[:200])
-            (folder / MODEL_RECORD).write_text(as_json(record), encoding="utf-8")
-            card = model_card(
-                self._task.model,
-                task=type(self._task).__name__,
-                options=self._task.describe(),
-                data=self._task.report.summary(),
-                tokens_added=self._task.report.tokens_added,
-                settings=self.run.settings,
-                metrics=metrics,
-            )
-            (folder / "README.md").write_text(card, encoding="utf-8")
+        texts = {MODEL_RECORD: as_json(record), "README.md": _card(task, self.run.settings, metrics)}
+        model, tokenizer = adapted or self._train_step.whole_model, task.tokenizer
+        size = sum(weights.nbytes for weights in model.parameters())
+        in_background = self._in_background(size)
+        if in_background or adapted:  # merging cannot be undone exactly
+            model = host_copy(model)
+        if in_background:  # validation changes a tokenizer's languages
+            tokenizer = self._tokenizer_copy
+
+        def write() -> None:
+            room = needing_room(self.run.folder, "the model", size)
+            with room, replacing(self.run.folder / "model") as folder, without_progress_bars():
+                save_merged(model, folder) if adapted else model.save_pretrained(folder)
+                save_tokenizer(tokenizer, folder, task.report.tokens_added[:200])
+                for name, text in texts.items():
+                    (folder / name).write_text(text, encoding="utf-8")
+            then()
+
+        self._saver.save(write, in_background=in_background)
+
+    @cached_property
+    def _tokenizer_copy(self) -> Any:
+        return deepcopy(self._task.tokenizer)

@@ -12,6 +12,7 @@ from typing import Any
 
 from accelerate.utils import parse_flag_from_env
 
+from ..distributed.comm import gather
 from ..distributed.processes import hardware, processes
 from ..errors import InputError, require_number
 from ..models.lora import lora_options
@@ -56,6 +57,8 @@ class Settings(TrainConfig):
 _DEFAULT_EPOCHS = 3
 _DEFAULT_WARMUP = 0.1
 _STATES_IN_A_PASS = 18_000_000  # with all else that the layers keep, about 2 GB
+_BYTES_A_STATE = 96  # that a layer keeps for the backward pass, with room to spare
+_LEAST_PASS_ON_A_GPU = 8192  # the estimate is cautious, and a pass that does not fit is halved
 _RELATIVE_LR = 1e-2  # for rms-adamw, whose rate is a share of each tensor's size
 
 
@@ -108,13 +111,17 @@ def _embedding_scales(task: Task, config: TrainConfig, stored: Mapping[str, Any]
     return (stored.get("embedding_scales") or embedding_scales(task.model)) if wanted else {}
 
 
-def _default_pass(task: Task, device: Hardware) -> int:
-    """A GPU needs a large micro-batch. A CPU gains nothing from one, so a larger model gets fewer tokens."""
-    if device.kind != "cpu":
-        return 8192
-    config = task.model.config.get_text_config()
-    states_a_token = getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
-    return min(2560, max(1024, _STATES_IN_A_PASS // states_a_token // 256 * 256))
+def _default_pass(task: Task, config: TrainConfig, device: Hardware) -> int:
+    """The tokens in a micro-batch. A CPU gains nothing from a large one, and a GPU wants all that fit."""
+    model = task.model.config.get_text_config()
+    states_a_token = getattr(model, "hidden_size", 1) * getattr(model, "num_hidden_layers", 1)
+    if device.kind == "cpu":
+        return min(2560, max(1024, _STATES_IN_A_PASS // states_a_token // 256 * 256))
+    # A weight has 4 bytes, and 2 for its cast. One that trains has 12 more, for its gradient and two moments.
+    weights = task.model.num_parameters() * (6 if config.lora else 18)
+    free = 0.8 * device.memory - weights / (processes().num_processes if config.fsdp else 1)
+    fitting = int(free / (_BYTES_A_STATE * states_a_token)) // 1024 * 1024
+    return max(_LEAST_PASS_ON_A_GPU, fitting if device.kind == "cuda" else 0)
 
 
 def resolve(task: Task, config: TrainConfig, stored: Mapping[str, Any] | None = None) -> Settings:
@@ -145,7 +152,7 @@ def resolve(task: Task, config: TrainConfig, stored: Mapping[str, Any] | None = 
         embedding_scales=_embedding_scales(task, config, stored),
         clip_norm=config.clip_norm or None,
         batch_tokens=batch_tokens,
-        micro_batch_tokens=choose("micro_batch_tokens", _default_pass(task, device)),
+        micro_batch_tokens=choose("micro_batch_tokens", min(gather(_default_pass(task, config, device)))),
         precision=choose("precision", automatic_precision(task.model.config, device)),
         eval_every=choose("eval_every", min(1000, max(10, -(-steps // 4)))),
     )

@@ -16,8 +16,9 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from ..models.weights import changing_tensors
 from ..notices import notify
-from ..runs.checkpoint import as_bytes, changing_tensors
+from ..runs.checkpoint import as_bytes
 from .task import Task
 
 # %% ../../nbs/training/snapshots.ipynb #754df608

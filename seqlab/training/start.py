@@ -16,7 +16,8 @@ from transformers import PreTrainedModel
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import InputError
-from ..runs.checkpoint import changing_tensors, checkpoints_in
+from ..models.weights import changing_tensors
+from ..runs.checkpoint import checkpoints_in
 from ..runs.files import as_json
 from ..runs.resume import differences
 from ..runs.run import MODEL_RECORD, RECORD, Run, load_run

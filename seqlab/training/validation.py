@@ -9,6 +9,7 @@ __all__ = ['validate', 'merit', 'validations_since_best']
 import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import takewhile
 from threading import Event
 from typing import Any
@@ -16,27 +17,33 @@ from typing import Any
 import torch
 
 from ..distributed.comm import any_rank, gather
+from ..models.precision import autocast
 from .step import TrainStep
 from .task import Output
 
 # %% ../../nbs/training/validation.ipynb #acbf099e
-_ROWS_BETWEEN_STOPS = 32
+_ROWS_BETWEEN_STOPS, _ROWS_BETWEEN_STOPS_ON_A_GPU = 32, 512
 
 
 def _predictions(train_step: TrainStep, stop: Event) -> list[Output]:
-    task, accelerator = train_step.task, train_step.accelerator
-    # A sharded model writes only if all processes write the same, so they cannot share the rows out.
-    rank, ranks = (
-        (0, 1) if train_step.settings.fsdp else (accelerator.process_index, accelerator.num_processes)
-    )
+    task, strategy, settings = train_step.task, train_step.strategy, train_step.settings
+    if not task.scored_rows:
+        return []
+    on_gpu = strategy.device.type == "cuda"
+    size = _ROWS_BETWEEN_STOPS_ON_A_GPU if on_gpu else _ROWS_BETWEEN_STOPS
     numbered: dict[int, Output] = {}
-    torch.manual_seed(train_step.settings.seed)  # for outputs that are sampled
-    for start in range(0, task.scored_rows, ranks * _ROWS_BETWEEN_STOPS):
-        if any_rank(stop.is_set()):
-            break
-        rows = range(task.scored_rows)[start + rank :: ranks][:_ROWS_BETWEEN_STOPS]
-        with train_step.usable_model():
-            numbered.update(zip(rows, task.predict(rows) if rows else [], strict=True))
+    torch.manual_seed(settings.seed)  # for outputs that are sampled
+    with (
+        strategy.generating() as is_alone,
+        autocast(strategy.device, settings.precision if on_gpu else "fp32"),
+    ):
+        rank, ranks = (strategy.rank, strategy.ranks) if is_alone else (0, 1)
+        for start in range(0, task.scored_rows, ranks * size):
+            if any_rank(stop.is_set()):
+                break
+            rows = range(task.scored_rows)[start + rank :: ranks][:size]
+            with nullcontext() if is_alone else strategy.in_lockstep():
+                numbered.update(zip(rows, task.predict(rows) if rows else [], strict=True))
     return [output for _, output in sorted(ChainMap(*gather(numbered)).items())]
 
 

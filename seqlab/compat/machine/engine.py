@@ -19,7 +19,7 @@ from ...errors import InputError, require_number, require_whole_number
 from ...inference.candidates import Candidate
 from ...inference.generate import generation_settings
 from ...inference.inspection import Inspector
-from ...inference.loading import load_for_use
+from ...inference.loading import Placement, load_for_use
 from ...inference.reader import Source
 from ...inference.translator import Translator
 from ...models.loading import ModelSource
@@ -108,7 +108,7 @@ class HuggingFaceNmtEngine:
     ) -> None:
         require_whole_number("batch_size", batch_size)
         require_number("oom_batch_size_backoff_mult", oom_batch_size_backoff_mult)
-        loaded, tokenizer = load_for_use(model, None, _device(device))
+        loaded, tokenizer = load_for_use(model, None, Placement(model, _device(device), "float32"))
         recall_added_codes(tokenizer)
         if prefix is None and not recall_usage(loaded.config, "translation"):
             prefix = resolve_direction(loaded.config, tokenizer, src_lang, tgt_lang).prefix

@@ -8,7 +8,6 @@ __all__ = ['Chat']
 # %% ../../../nbs/tasks/chat/task.ipynb #41117860
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -30,8 +29,6 @@ from ...inference.chat_format import ChatFormat
 from ...inference.generate import length_limit, position_limit
 from ...inference.responder import reply_settings, reply_to, write_replies
 from ...losses.cross_entropy import Loss
-from ...models.block_attention import BlockAttention
-from ...models.gradient_checkpointing import uses_checkpointing
 from ...models.isolation import isolating_arguments, require_causal, why_not_isolated
 from ...models.loading import ModelSource, TokenizerSource, load_model
 from ...models.usage import remember_usage
@@ -39,7 +36,7 @@ from ...objectives.answers import Unclear
 from ...objectives.chat_labels import LOSS_RULES, ROLE_NAMES
 from .examples import ChatRows
 from ...training.optimizers import default_lr
-from ...training.task import Inputs, Output, Task, TokenLoss
+from ...training.task import Inputs, Output, Task, TokenLoss, declares_labels
 from ...vocab.chat_templates import with_template
 from ...vocab.embeddings import catch_up_embeddings
 
@@ -233,20 +230,13 @@ class Chat(Task):
     def batches(self, *, batch_tokens: int | None = None, seed: int = 0, epoch: int = 0) -> Iterator[Inputs]:
         return map(self._isolated, super().batches(batch_tokens=batch_tokens, seed=seed, epoch=epoch))
 
+    @declares_labels(shift=1)
     def losses(self, inputs: Inputs, token_loss: TokenLoss) -> dict[str, Loss]:
         # An example's first token has no label, so no prediction crosses an edge.
         following = torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=NO_LOSS)
-        # The trainer turns the cache off itself. Only a router's loss needs the model to have the labels.
-        left_out = (
-            ("use_cache",)
-            if getattr(self.model.config, "output_router_logits", False)
-            else ("use_cache", "labels")
-        )
-        given = {name: value for name, value in self._isolated(inputs).items() if name not in left_out}
-        # A GPU is better off with one large call, and layers that are recomputed would not be split again.
-        in_blocks = self._packs and following.is_cpu and not uses_checkpointing(self.model)
-        with BlockAttention(inputs["position_ids"]) if in_blocks else nullcontext():
-            return {"token": token_loss(given, following)[0]}
+        needs_labels = getattr(self.model.config, "output_router_logits", False)  # for the router's loss
+        given = {name: value for name, value in inputs.items() if needs_labels or name != "labels"}
+        return {"token": token_loss(given, following)[0]}
 
     def roles(self, batch: Batch) -> dict[str, NDArray[np.str_]]:
         return {"text": ROLE_NAMES[batch.sides["text"].notes["roles"]]}

@@ -38,11 +38,10 @@ from seqlab.tasks.encoders import (
     most_tokens,
     pretraining_lr,
 )
-from ..last_layer import only_labelled_positions
 from .examples import DocumentRows, ShardRows
 from ..vocabulary import Vocabulary
 from ...text.preparation import prepare_text
-from ...training.task import Inputs, Task, TokenLoss
+from ...training.task import Inputs, Task, TokenLoss, declares_labels
 from ...vocab.embeddings import catch_up_embeddings, rows_in_use
 from ...vocab.encoding import decode_texts
 
@@ -230,11 +229,11 @@ class MaskedLM(Task):
         pairs = {"next_sentence": np.ones(len(batch), dtype=np.int64)} if self._next_sentence else {}
         return super().counts(batch) | pairs
 
+    @declares_labels(shift=0)
     def losses(self, inputs: Inputs, token_loss: TokenLoss) -> dict[str, Loss]:
         # Given its labels, BERT would return only the sum of the two losses.
         unlabelled = {name: value for name, value in inputs.items() if name not in ("labels", _NEXT)}
-        with only_labelled_positions(self.model, inputs["labels"]) as labels:
-            loss, outputs = token_loss(unlabelled, labels)
+        loss, outputs = token_loss(unlabelled, inputs["labels"])
         if not self._next_sentence:
             return {"token": loss}
         return {
