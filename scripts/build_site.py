@@ -80,8 +80,8 @@ def settings(site: Path) -> dict[str, Any]:
         return sorted(path.relative_to(site).as_posix() for path in site.glob(pattern))
 
     pages = re.findall(r"\]\((docs/[\w-]+\.md)\)", Path("README.md").read_text("utf-8").split("## Manual")[1])
-    packages = sorted({path.parent.name for path in site.glob("*/*.ipynb")} - {"tutorials"})
-    source = [{"section": name, "contents": notebooks(f"{name}/*.ipynb")} for name in packages]
+    packages = sorted({path.relative_to(site).parts[0] for path in site.glob("*/**/*.ipynb")} - {"tutorials"})
+    source = [{"section": name, "contents": notebooks(f"{name}/**/*.ipynb")} for name in packages]
     contents = [
         "index.md",
         {"section": "Tutorials", "contents": [f"tutorials/{name}.ipynb" for name in TUTORIALS]},
@@ -102,8 +102,9 @@ def main() -> None:
     if not shutil.which("quarto"):
         sys.exit("The site needs Quarto on the PATH. Get it from https://quarto.org or from conda-forge.")
     shutil.rmtree(site := Path("_proc"), ignore_errors=True)
-    for notebook in (*Path("nbs").glob("*.ipynb"), *Path("nbs").glob("[!.]*/*.ipynb")):
-        copy_notebook(notebook, site / notebook.relative_to("nbs"))
+    for notebook in Path("nbs").rglob("*.ipynb"):
+        if ".ipynb_checkpoints" not in notebook.parts:
+            copy_notebook(notebook, site / notebook.relative_to("nbs"))
     shutil.copytree("docs", site / "docs")
     shutil.copy("LICENSE", site)
     for page in (Path("CONTRIBUTING.md"), *Path("docs").glob("*.md")):

@@ -4,10 +4,17 @@ import resource
 import sys
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
 import torch
 
-from seqlab.distributed.processes import processes
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_bf16() -> bool:
+    if DEVICE.type == "cuda":
+        return torch.cuda.get_device_capability()[0] >= 8
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def now() -> float:
@@ -18,21 +25,31 @@ def now() -> float:
 
 @dataclass
 class Clock:
-    """Started with a call, and told of the real tokens in each of its updates as they end."""
+    """Started with a call of so many `updates`, and told of the real tokens in each as it ends."""
 
+    updates: int
+    unsteady: int
     started: float = field(default_factory=now)
-    tokens: list[int] = field(default_factory=list)
-    ends: list[float] = field(default_factory=list)
+    tokens: list[Any] = field(default_factory=list)
+    marks: list[float] = field(default_factory=list)
 
-    def tick(self, tokens: int) -> None:
+    def tick(self, tokens: Any, *, is_done: bool = False) -> None:
+        """Only the two ends of the steady part wait for the device, unless the update `is_done`."""
         self.tokens.append(tokens)
-        self.ends.append(now())
+        if len(self.tokens) in (self.unsteady, self.updates):
+            self.marks.append(perf_counter() if is_done else now())
 
     def figures(self) -> dict[str, float]:
-        """The first update pays for new memory and the optimizer's state, so it is not steady."""
-        steady = sum(self.tokens[1:]) / (self.ends[-1] - self.ends[0])
-        figures = {"updates": len(self.ends), "tokens": sum(self.tokens), "steady": steady}
-        return figures | {"seconds": now() - self.started, "peak": peak_bytes()}
+        (steady_from, steady_to), ended, tokens = self.marks, now(), [int(each) for each in self.tokens]
+        return {
+            "updates": len(tokens),
+            "tokens": sum(tokens),
+            "seconds": ended - self.started,
+            "start": steady_from - self.started,
+            "steady": sum(tokens[self.unsteady :]) / (steady_to - steady_from),
+            "saving": ended - steady_to,
+            "peak": peak_bytes(),
+        }
 
 
 def peak_host_bytes() -> int:
@@ -47,7 +64,7 @@ def peak_bytes() -> int:
 def matmul_rate(dtype: torch.dtype, quick: bool) -> float:
     """Operations a second in a square product: the best of ten."""
     size = 128 if quick else 8192 if torch.cuda.is_available() else 1536
-    left, right, product = torch.randn(3, size, size, dtype=dtype, device=processes().device)
+    left, right, product = torch.randn(3, size, size, dtype=dtype, device=DEVICE)
     times = []
     for _ in range(10):
         started = now()

@@ -9,9 +9,8 @@ from tempfile import TemporaryDirectory
 import torch
 from torch.profiler import profile
 
-from .clock import now
 from .jobs import TASKS, Setup
-from .rows import ROWS
+from .rows import CPU_ROWS
 from .training import count_updates, train_seqlab
 
 _KINDS = {
@@ -24,15 +23,12 @@ _KIND_OF = {f"aten::{name}": kind for kind, names in _KINDS.items() for name in 
 
 def main(name: str, data: Path, operators: int) -> None:
     torch.manual_seed(0)
-    row = ROWS[name]
-    task = TASKS[name](Setup(data, row.size, quick=False))
+    row = CPU_ROWS[name]
+    task = TASKS[row.job](Setup(data, row.size // 2, quick=False, offline=False, unsteady=1))
     task.report.valid = None
     with TemporaryDirectory() as folder, profile() as profiler:
-        clock = train_seqlab(task, folder, row=row, updates=count_updates(task, row))
-        ended = now()
-    steady = (clock.ends[-1] - clock.ends[0]) / sum(clock.tokens[1:]) * sum(clock.tokens)
-    whole, saving = ended - clock.started, ended - clock.ends[-1]
-    print(f"{name}: {whole:.1f} s; starting {1 - (steady + saving) / whole:.0%}, saving {saving / whole:.0%}")
+        figures = train_seqlab(task, folder, row=row, updates=count_updates(task, row), unsteady=1).figures()
+    print(name, *(f"{part} {figures[part]:.1f} s" for part in ("seconds", "start", "saving")), sep=", ")
     times = Counter({each.key: each.self_cpu_time_total for each in profiler.key_averages()})
     kinds: Counter[str] = Counter()
     for key, time in times.items():
@@ -43,7 +39,7 @@ def main(name: str, data: Path, operators: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=TASKS)
+    parser.add_argument("name", choices=[name for name, row in CPU_ROWS.items() if row.job in TASKS])
     parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA") or "../shared/data")
     parser.add_argument("--operators", type=int, default=10, help="how many of the dearest to list")
     main(**vars(parser.parse_args()))

@@ -10,12 +10,11 @@ from transformers import Seq2SeqTrainer  # now, as transformers would import it 
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 import seqlab as sl
-from seqlab.arrays import NO_LOSS
-from seqlab.distributed.processes import hardware
+from seqlab.models import attention
 
-from .clock import Clock
-from .jobs import Example
-from .rows import BY_SOURCE, DEFAULTS, TRL_TRAINER, WARMUP, Row
+from .clock import DEVICE, Clock, has_bf16
+from .jobs import NO_LOSS, Example
+from .rows import BY_SOURCE, COMPILED, CUDNN, DEFAULTS, LR_WARMUP, TRL_TRAINER, Row
 
 _BATCHES_SORTED_TOGETHER = 50
 
@@ -34,7 +33,7 @@ def _watch(trainer: hf.Trainer, clock: Clock) -> None:
 
     class Ticker(hf.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            clock.tick(int(sum(seen)))
+            clock.tick(sum(seen))
             seen.clear()
 
     trainer.training_step = counted_step
@@ -60,6 +59,20 @@ def _trainer(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict
     return trainer
 
 
+def use_flash_attention(model: Any, longest: int) -> None:
+    """What the FlashAttention package does for TRL's packed rows, with the copy of it that torch has."""
+
+    def add_edges(_: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        if model.config._attn_implementation != attention.VARLEN:
+            return None
+        positions = options["position_ids"].flatten()
+        edges = torch.nn.functional.pad((positions == 0).nonzero()[:, 0], (0, 1), value=len(positions)).int()
+        return arguments, options | {"edges": attention.Edges(edges, edges, longest)}
+
+    model.config._attn_implementation = attention.VARLEN
+    model.base_model.register_forward_pre_hook(add_edges, with_kwargs=True)
+
+
 def _trl(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict[str, Any]) -> hf.Trainer:
     from trl import SFTConfig, SFTTrainer
 
@@ -70,26 +83,35 @@ def _trl(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict[str
         passes = 1 if torch.cuda.is_available() else row.batch
         options |= {"per_device_train_batch_size": row.batch // passes, "gradient_accumulation_steps": passes}
         options |= {"packing": True, "max_length": task._width, "gradient_checkpointing": False}
-    options["bf16"] = hardware().native_bf16  # TRL's default, which other hardware refuses or emulates
-    return SFTTrainer(
+    options["bf16"] = has_bf16()  # TRL's default, which other hardware refuses or emulates
+    trainer = SFTTrainer(
         task.model, SFTConfig(**options), train_dataset=dataset, processing_class=task.tokenizer
     )
+    if side not in (DEFAULTS, CUDNN) and attention.has_flash(DEVICE, "bf16"):
+        use_flash_attention(task.model, task._width)
+    return trainer
 
 
 def train_peer(
-    task: sl.Task, examples: list[Example], folder: str, *, row: Row, side: str, updates: int
+    task: sl.Task, examples: list[Example], folder: str, *, row: Row, side: str, updates: int, unsteady: int
 ) -> dict[str, float]:
     build = _trl if isinstance(task, sl.Chat) else _trainer
     if build is _trl:  # before the clock starts, and in no other peer's memory
         import_module(TRL_TRAINER)
     options = {"output_dir": folder, "max_steps": updates, "use_cpu": not torch.cuda.is_available()}
-    options |= {"learning_rate": row.lr, "lr_scheduler_type": "cosine", "warmup_steps": WARMUP}
+    options |= {"learning_rate": row.lr, "lr_scheduler_type": "cosine", "warmup_steps": LR_WARMUP}
     options |= {"report_to": "none", "disable_tqdm": True}
     if side != DEFAULTS:
-        options |= {"bf16": hardware().native_bf16, "optim": "adamw_torch_fused"}
-    dataset, clock = Dataset.from_list(examples), Clock()
+        options |= {"bf16": has_bf16(), "optim": "adamw_torch_fused"}
+    if side != DEFAULTS and DEVICE.type == "cuda":
+        options |= {"tf32": has_bf16(), "dataloader_num_workers": 4, "torch_compile": side == COMPILED}
+        options |= {"logging_nan_inf_filter": False}  # it would wait for the loss of every update
+    dataset, clock = Dataset.from_list(examples), Clock(updates, unsteady)
+    own_attention = task.model.config._attn_implementation
     trainer = build(task, dataset, row, side, options)
     _watch(trainer, clock)
     trainer.train()
     trainer.save_model()
-    return clock.figures()
+    figures = clock.figures()
+    task.model.config._attn_implementation = own_attention  # for the validation loss
+    return figures

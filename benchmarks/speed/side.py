@@ -9,26 +9,33 @@ from typing import Any
 
 import torch
 
-from seqlab.distributed.processes import hardware
-
 from . import training, translating
+from .clock import DEVICE, has_bf16
 from .jobs import Setup
-from .rows import ROWS
+from .rows import CUDNN, DEFAULTS, OTHER_CHECKOUT, REPLAYED, SEQLAB, TABLES, UNSTEADY_UPDATES
 
 _QUICK_SIZE, _QUICK_BATCH = 12, 4
 
 
-def measure(name: str, side: str, data: Path, scale: int = 1, quick: bool = False) -> dict[str, Any]:
-    row = ROWS[name]
-    if quick:
-        row = replace(row, size=_QUICK_SIZE, batch=min(row.batch, _QUICK_BATCH))
-    setup = Setup(data, row.size * scale, quick)
-    with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # both sides draw their progress bars
-        if name == "translating":
-            figures = translating.measure(row, side, setup)
-        else:
-            figures = training.measure(name, row, side, setup)
-    device = hardware()
+def machine() -> str:
+    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else cpu
     versions = [f"{package} {version(package)}" for package in ("torch", "transformers", "trl")]
-    name = device.name.replace("CPU", torch.cpu.get_capabilities()["cpu_name"])
-    return figures | {"machine": ", ".join([name, "bf16" if device.native_bf16 else "fp32", *versions])}
+    return ", ".join([name, "bf16" if has_bf16() else "fp32", *versions])
+
+
+def measure(table: str, name: str, side: str, data: Path, scale: float, quick: bool) -> dict[str, Any]:
+    row, side = TABLES[table][name], SEQLAB if side == OTHER_CHECKOUT else side
+    if quick:
+        row = replace(row, size=_QUICK_SIZE, batch=1 if row.peer == "TRL" else _QUICK_BATCH)
+    if side not in (SEQLAB, REPLAYED, DEFAULTS):
+        torch.backends.cuda.enable_cudnn_sdp(side == CUDNN)
+    unsteady = 1 if quick else UNSTEADY_UPDATES[table]
+    setup = Setup(data, round(row.size * scale), quick, offline=table == "gpu", unsteady=unsteady)
+    torch.manual_seed(0)
+    with redirect_stdout(StringIO()), redirect_stderr(said := StringIO()):  # both sides draw progress bars
+        figures = (translating if row.peer == "generate" else training).measure(row, side, setup)
+    fallbacks = [
+        line for line in said.getvalue().splitlines() if " not used" in line or "Going on with" in line
+    ]
+    return figures | {"machine": machine(), "fallbacks": fallbacks}

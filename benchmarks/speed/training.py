@@ -3,32 +3,46 @@
 from bisect import bisect_left
 from collections import Counter
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
+from accelerate.tracking import GeneralTracker
 
 import seqlab as sl
-from seqlab.distributed.processes import hardware
-from seqlab.training.loop import train
 
-from .clock import Clock, matmul_rate, weights_by_role
+from .clock import Clock, has_bf16, matmul_rate, weights_by_role
 from .jobs import TASKS, Setup, examples, single_rows
-from .rows import SEQLAB, WARMUP, Row
+from .rows import LR_WARMUP, REPLAYED, SEQLAB, Row
+
+
+class _Ticker(GeneralTracker):
+    """Hears of each update once it is done. A `progress` function would make the host wait for it."""
+
+    name, requires_logging_directory, tracker = "clock", False, None
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def log(self, values: dict[str, Any], step: int | None = None, **_: Any) -> None:
+        self._clock.tick(values["train/tokens"], is_done=True)
 
 
 def count_updates(task: sl.Task, row: Row) -> int:
     return -(-sum(1 for _ in single_rows(task)) // row.batch)
 
 
-def train_seqlab(task: sl.Task, folder: str, *, row: Row, updates: int) -> Clock:
+def train_seqlab(
+    task: sl.Task, folder: str, *, row: Row, updates: int, unsteady: int, **options: Any
+) -> Clock:
     def is_enough(budget: int) -> bool:
         return task.count_updates(batch_tokens=budget, seed=0, epoch=0) <= updates
 
-    budget, clock = bisect_left(range(2**20), True, lo=1, key=is_enough), Clock()
+    budget = bisect_left(range(2**20), True, lo=1, key=is_enough)
     # The peer has one rate for all weights, so this side has too, and the losses can be compared.
-    rates = {"lr": row.lr, "warmup": WARMUP, "scale_embeddings": False}
-    train(
-        task, folder, epochs=1, batch_tokens=budget, progress=lambda each: clock.tick(each["tokens"]), **rates
-    )
+    options |= {"lr": row.lr, "warmup": LR_WARMUP, "scale_embeddings": False}
+    train = sl.train  # imported before the clock starts, as the peers are
+    clock = Clock(task.count_updates(batch_tokens=budget, seed=0, epoch=0), unsteady)
+    train(task, folder, epochs=1, batch_tokens=budget, report_to=_Ticker(clock), **options)
     return clock
 
 
@@ -56,17 +70,18 @@ def _needed_operations(task: sl.Task) -> int:
     return 6 * sum(weights * tokens[role] for role, weights in weights_by_role(task.model).items())
 
 
-def measure(name: str, row: Row, side: str, setup: Setup) -> dict[str, float]:
-    torch.manual_seed(0)
-    task = TASKS[name](setup)
+def measure(row: Row, side: str, setup: Setup) -> dict[str, float]:
+    task = TASKS[row.job](setup)
     task.report.valid = None  # neither side validates on the clock
-    updates = count_updates(task, row)
+    run: dict[str, Any] = {"row": row, "updates": count_updates(task, row), "unsteady": setup.unsteady}
     with TemporaryDirectory() as folder:
-        if side == SEQLAB:
-            figures = train_seqlab(task, folder, row=row, updates=updates).figures()
+        if side in (SEQLAB, REPLAYED):
+            figures = train_seqlab(
+                task, folder, **run, **{"compile": True} if side == REPLAYED else {}
+            ).figures()
         else:
             from .peers import train_peer  # their imports must not count in seqlab's memory
 
-            figures = train_peer(task, list(examples(task)), folder, row=row, side=side, updates=updates)
-    rate = matmul_rate(torch.bfloat16 if hardware().native_bf16 else torch.float32, setup.quick)
+            figures = train_peer(task, list(examples(task)), folder, side=side, **run)
+    rate = matmul_rate(torch.bfloat16 if has_bf16() else torch.float32, setup.quick)
     return figures | {"operations": _needed_operations(task), "matmul": rate, "loss": _validation_loss(task)}
