@@ -47,6 +47,12 @@ def _sides(table: str, row: Row, options: argparse.Namespace) -> list[str]:
     return sides + [OTHER_CHECKOUT] * bool(options.against)
 
 
+def _is_same_work(one: Figures, other: Figures, table: str) -> bool:
+    """TRL packs a thousand examples at a time, so a GPU's long run leaves a few of them over."""
+    spare = 0.01 * one["tokens"] if table == "gpu" else 0
+    return one["updates"] == other["updates"] and abs(one["tokens"] - other["tokens"]) <= spare
+
+
 def _measure(table: str, name: str, scale: float, options: argparse.Namespace) -> Runs:
     row, runs = TABLES[table][name], dict[str, list[Figures]]()
     first: Figures = {}
@@ -66,8 +72,9 @@ def _measure(table: str, name: str, scale: float, options: argparse.Namespace) -
         first = first or dict(figures)
         if "outputs" in figures:
             figures["same"] = fmean(map(eq, figures.pop("outputs"), first["outputs"]))
-        elif len(work := {(each["updates"], each["tokens"]) for each in (first, figures)}) > 1:
-            sys.exit(f"{name}: {side} and {SEQLAB} differ in their updates or tokens: {work}")
+        elif not _is_same_work(first, figures, table):
+            work = [(each["updates"], each["tokens"]) for each in (first, figures)]
+            sys.exit(f"{name}: {SEQLAB} and {side} differ in their updates or tokens: {work}")
         runs.setdefault(side, []).append(figures)
     runs.pop(OTHER_CHECKOUT, None)
     return runs

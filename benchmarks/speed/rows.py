@@ -74,8 +74,10 @@ GPU_ROWS = {
     "nllb": _GPU_NLLB,
     "nllb-trimmed": _trimmed(_GPU_NLLB, 4, (SEQLAB, REPLAYED)),
     "translation": _on_gpu("Translation, t5-small's shape", _SEQ2SEQ, 4, 64, "translation"),
-    "bert-base": _on_gpu("Masked LM, bert-base's shape", "Trainer", 2, 128, "bert-base", examples_a_row=0.8),
-    "denoising": _on_gpu("Denoising, T5-base's shape", _SEQ2SEQ, 1.5, 16, "denoising-base", examples_a_row=7),
+    "bert-base": _on_gpu("Masked LM, bert-base's shape", "Trainer", 2, 128, "bert-base", examples_a_row=1.1),
+    "denoising": _on_gpu(
+        "Denoising, T5-base's shape", _SEQ2SEQ, 1.5, 16, "denoising-base", examples_a_row=10
+    ),
     "chat": _on_gpu("Chat, SmolLM2-135M's shape", "TRL", 2, 8, "chat", examples_a_row=6),
     "llama": _on_gpu("Chat, Llama-3.2-1B's shape", "TRL", 1.2, 8, "llama", examples_a_row=6),
     "translating": _translating_on_gpu("Translating with NLLB's shape, greedy", 1),

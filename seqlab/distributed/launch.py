@@ -85,7 +85,7 @@ def serve(orders: dict[str, Any]) -> None:
                 "world_size": int(os.environ["WORLD_SIZE"]),
             }
             backend = "nccl" if torch.cuda.is_available() else "gloo"
-            dist.init_process_group(backend, init_method=orders["meeting"], **place)
+            dist.init_process_group(backend, init_method=orders["rendezvous"], **place)
             result = unpack(orders["file"], orders["spans"])(partial(line.ask, "event"), line)
         line.send("done", result, line.signal)
     except Exception as error:
@@ -121,9 +121,14 @@ def _variables(rank: int, devices: int) -> dict[str, str]:
 @contextmanager
 def _started(work: Callable[..., object], devices: int) -> Iterator[_Team]:
     with ExitStack() as stack:
-        meeting = Path(stack.enter_context(TemporaryDirectory()), "meeting").as_uri()
+        rendezvous = Path(stack.enter_context(TemporaryDirectory()), "rendezvous").as_uri()
         file = stack.enter_context(TemporaryFile())
-        orders = {"path": sys.path, "meeting": meeting, "file": file.fileno(), "spans": pack(work, file)}
+        orders = {
+            "path": sys.path,
+            "rendezvous": rendezvous,
+            "file": file.fileno(),
+            "spans": pack(work, file),
+        }
         team: _Team = {}
         for rank in range(devices):
             mine, theirs = Pipe()
