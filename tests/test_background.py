@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import threading
+import time
 
 import pytest
 from five_jobs import assert_identical, build
@@ -11,8 +12,12 @@ from forked import Process
 from tiny_tasks import assert_same_weights, weights
 
 import seqlab as sl
+from seqlab.distributed.signals import Stop
 from seqlab.runs import background, checkpoint
 from seqlab.training import recorder
+from seqlab.training.callbacks import Callback
+from seqlab.training.config import TrainConfig
+from seqlab.training.loop import run_training
 
 CALL = {"steps": 6, "batch_tokens": 240, "eval_every": 2, "precision": "fp32"}
 
@@ -20,6 +25,13 @@ CALL = {"steps": 6, "batch_tokens": 240, "eval_every": 2, "precision": "fp32"}
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
     monkeypatch.setattr(background, "_LEAST_BYTES", 0)
+
+
+def train_watched(task, folder, look, **options):
+    """As the panel does: its callback, unlike `progress=`, does not hold a run back."""
+    callback = Callback()
+    callback.on_update = lambda run, row: look(row)
+    return run_training(task, folder, TrainConfig(**CALL | options), callbacks=[callback], stop=Stop())
 
 
 def held(monkeypatch, module, name, until):
@@ -39,13 +51,12 @@ def test_a_checkpoint_holds_its_own_update_though_training_has_gone_on(folders, 
     task, moved_on, seen = build("chat", folders), threading.Event(), {}
     threads = held(monkeypatch, recorder, "save_checkpoint", moved_on)
 
-    def progress(row):
+    def look(row):
         seen[row["step"]] = weights(task.model)
-        if row["step"] == 5:
-            assert not (tmp_path / "checkpoints/step-3").exists()
+        if row["step"] == 5 and not (tmp_path / "checkpoints/step-3").exists():
             moved_on.set()
 
-    sl.train(task, tmp_path, save_every=3, progress=progress, **CALL | {"eval_every": 6})
+    train_watched(task, tmp_path, look, save_every=3, eval_every=6)
     assert_same_weights(checkpoint.load_file(tmp_path / "checkpoints/step-3/weights.safetensors"), seen[3])
     assert [each is threading.main_thread() for each in threads] == [False, True]  # the last needs no copy
 
@@ -87,11 +98,20 @@ def test_a_kill_before_the_best_model_is_written_loses_nothing(folders, tmp_path
 
     def die_while_saving():
         background._LEAST_BYTES, recorder.save_tokenizer = 0, lambda *_: threading.Event().wait()
-        train("killed", progress=lambda row: row["step"] == 3 and os.kill(os.getpid(), signal.SIGKILL))
+        die = lambda row: row["step"] == 3 and os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
+        train_watched(build("translation", folders, 0.1), tmp_path / "killed", die, save_every=2)
 
     assert Process(die_while_saving).outcome() == -signal.SIGKILL
     assert sl.load_run(tmp_path / "killed").validation["step"].tolist() == [0]
     assert_identical(train("killed"), train("unbroken"))
+
+
+def test_a_progress_function_finds_its_updates_checkpoint(folders, tmp_path, monkeypatch):
+    save, found = recorder.save_checkpoint, []
+    monkeypatch.setattr(recorder, "save_checkpoint", lambda *given: time.sleep(0.05) or save(*given))
+    look = lambda row: found.append((tmp_path / f"checkpoints/step-{row['step']}").is_dir())  # noqa: E731
+    sl.train(build("chat", folders), tmp_path, save_every=1, progress=look, **CALL)
+    assert found == [True] * 6
 
 
 def test_a_copy_is_made_only_where_the_host_has_room():

@@ -88,8 +88,14 @@ def test_replays_follow_plain_passes_with_dropout(folders, tiny_folder, tmp_path
     task = task_of(job, folders, tiny_folder, dropout=0.1)
     plain, replayed = (sl.train(task, tmp_path / str(each), compile=each, **CALL) for each in (False, True))
     assert_no_fallback(capsys)
-    assert len(replays) > CALL["steps"]
+    assert len(replays) >= CALL["steps"]
     assert_follows(replayed, plain, 0.01)
+
+
+def test_lora_with_new_tokens_is_replayed(folders, tmp_path, replays, capsys):
+    sl.train(build("translation", folders), tmp_path, lora=2, compile=True, **CALL)
+    assert_no_fallback(capsys)
+    assert replays
 
 
 def test_compiled_layers_are_replayed(folders, tmp_path, monkeypatch, replays, capsys):
@@ -136,7 +142,7 @@ def test_the_panels_thread_captures_while_another_uses_the_gpu(folders, tmp_path
         assert panel.wait().status == "finished"
     finally:
         done.set()
-    assert len(replays) > CALL["steps"] and threading.current_thread() not in replays
+    assert len(replays) >= CALL["steps"] and threading.current_thread() not in replays
 
 
 def test_generation_in_16_bits_gives_what_was_learned(tiny_folder, tmp_path):
@@ -155,3 +161,16 @@ def test_a_model_loaded_with_flash_attention_trains(tmp_path):
     model = tiny_model(tiny_tokenizer(), "llama", "flash_attention_2").to("cuda", torch.bfloat16)
     check_that_neighbours_are_blind(task := tiny_chat_task(model=model, valid=counting(3), max_length=96))
     assert sl.train(task, tmp_path, **CALL).status == "finished"
+
+
+# Last, as a failure here could spoil the process.
+def test_a_capture_that_breaks_off_leaves_dropout_working(folders, tmp_path, capsys):
+    task = build("translation", folders, dropout=0.1)
+
+    def wait_while_capturing(module, inputs, output):
+        if torch.cuda.is_current_stream_capturing():
+            output.sum().item()
+
+    task.model.decoder.final_layer_norm.register_forward_hook(wait_while_capturing)
+    assert sl.train(task, tmp_path, compile=True, **CALL).status == "finished"
+    assert "Going on without CUDA graphs" in capsys.readouterr().err

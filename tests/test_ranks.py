@@ -22,6 +22,7 @@ from seqlab.distributed import buckets, strategy
 from seqlab.distributed.comm import synchronised_errors
 from seqlab.distributed.processes import processes
 from seqlab.distributed.slurm import torch_variables
+from seqlab.models.memory import free_memory
 from seqlab.shards.token_writing import scratch_prefix
 
 CALL = {"steps": 4, "batch_tokens": 240, "micro_batch_tokens": 70, "eval_every": 2, "precision": "fp32"}
@@ -303,8 +304,15 @@ def test_processes_share_the_validation_outputs_if_each_has_room(
 ):
     def work(rank):
         task, sizes = build("translation", folders), set()
-        strategy.free_memory, predict = lambda device: room, task.predict
-        task.predict = lambda rows: sizes.add(len(rows)) or predict(rows)
+        strategy.free_memory, predict = lambda device: room + rank, task.predict
+
+        def watched(rows):
+            sizes.add(len(rows))
+            # Processes that generate together must size their batches from one figure.
+            assert len(rows) < 5 or free_memory(torch.device("cpu")) == room
+            return predict(rows)
+
+        task.predict = watched
         sl.train(task, tmp_path, fsdp=fsdp, **CALL)
         return sizes
 

@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .buckets import GradientBuckets
-from .comm import any_rank, any_rank_each, in_lockstep
+from .comm import any_rank_each, gather, in_lockstep
 from .fsdp import shard, sliced_like, whole
 from .processes import own_accelerator
-from ..models.memory import free_memory
+from ..models.memory import assuming_free_memory, free_memory
 from ..models.weights import changing_tensors, shallow_copy
 
 # %% ../../nbs/distributed/strategy.ipynb #00686c55
@@ -157,14 +157,16 @@ class FSDP(_Processes):
     @contextmanager
     def generating(self) -> Iterator[bool]:
         size = sum(each.nbytes for each in self._whole.parameters())
-        is_alone, (root, *layers) = not any_rank(free_memory(self.device) < 2 * size), self._units
+        free, (root, *layers) = min(gather(free_memory(self.device))), self._units
+        is_alone = free >= 2 * size
         with in_lockstep():
             for unit in self._units if is_alone else [root]:
                 unit.unshard()
         for layer in layers:
             layer.set_reshard_after_forward(not is_alone)
         try:
-            yield is_alone
+            with nullcontext() if is_alone else assuming_free_memory(free):
+                yield is_alone
         finally:
             for layer in layers:
                 layer.set_reshard_after_forward(True)

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['position_limit', 'length_limit', 'source_side', 'with_line_breaks', 'generation_settings', 'source_inputs',
-           'generating', 'Written', 'Generator', 'progress_bar', 'generate', 'Rewritten', 'flagged', 'stream',
-           'rewrite']
+           'generating_in', 'generating', 'Written', 'Generator', 'progress_bar', 'generate', 'Rewritten', 'flagged',
+           'stream', 'rewrite']
 
 # %% ../../nbs/inference/generate.ipynb #940ab9d3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from .greedy import greedy_search, may_drop_rows
 from .reader import Reader, Source, checked_texts
 from ..models.attention import without_cudnn_attention
 from ..models.families import family_of
+from ..models.precision import autocast
 from ..vocab.encoding import decode_texts
 
 # %% ../../nbs/inference/generate.ipynb #69778dc1
@@ -100,14 +102,28 @@ def source_inputs(model: PreTrainedModel, rows: Sequence[Sequence[int]]) -> dict
     return {name: torch.tensor(array, device=model.device) for name, array in side.arrays.items()}
 
 
+_precision = ContextVar("precision", default=("fp32", True))
+
+
+@contextmanager
+def generating_in(precision: str, *, cache: bool = True) -> Iterator[None]:
+    """Within the block, seqlab's own generation runs under autocast. With `cache`, a weight is cast once."""
+    token = _precision.set((precision, cache))
+    try:
+        yield
+    finally:
+        _precision.reset(token)
+
+
 @contextmanager
 def generating(model: PreTrainedModel, settings: Any) -> Iterator[None]:
     """Within the block, `model` has no dropout and generates under `settings`."""
     # Passed as the model's own: `generate` would fill any unset option of ours from the stored config.
     stored, was_training = model.generation_config, model.training
     model.eval().generation_config = settings
+    precision, cache = _precision.get()
     try:
-        with without_cudnn_attention():
+        with without_cudnn_attention(), autocast(model.device, precision, cache=cache):
             yield
     finally:
         model.train(was_training).generation_config = stored

@@ -15,8 +15,9 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError, unknown_name
+from .generate import generating_in
 from ..models.loading import ModelSource, TokenizerSource, load_config, load_model
-from ..models.precision import DTYPES, autocast, automatic_precision, describe_device
+from ..models.precision import DTYPES, automatic_precision, describe_device
 from ..vocab.embeddings import rows_marked_in_use
 
 # %% ../../nbs/inference/loading.ipynb #8749c4f4
@@ -63,7 +64,7 @@ class Placement:
 
     def autocast(self) -> AbstractContextManager[object]:
         """The block in which to generate."""
-        return autocast(self.device, self._autocast)
+        return generating_in(self._autocast)
 
 # %% ../../nbs/inference/loading.ipynb #e043e273
 def load_for_use(

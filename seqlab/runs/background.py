@@ -24,7 +24,8 @@ def worth_copying(size: int) -> bool:
 class BackgroundSaver:
     """Runs one save at a time. Leaving its `with` block waits for the last."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, enabled: bool = True) -> None:
+        self.enabled = enabled  # whether its users should save in the background
         self._thread = ThreadPoolExecutor(1, "seqlab-save")
         self._saving: Future[None] | None = None
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..batching.batch import Batch
 from ..batching.collate import EXACT, Collated
 from ..distributed.strategy import Strategy
-from ..models.layers import layers_of, using_forwards
+from ..models.layers import layers_of, using_methods
 from ..models.memory import is_out_of_memory
 from ..notices import notify
 from .graphs import Graphs, Outputs, why_not_replayable
@@ -41,7 +41,7 @@ class CompiledPasses:
             return
         model = passes.objective.model
         if steps >= _STEPS_TO_REPAY_COMPILING:
-            self._forwards = {layer: torch.compile(layer.forward) for layer in layers_of(model)}
+            self._forwards = {(layer, "forward"): torch.compile(layer.forward) for layer in layers_of(model)}
             passes.objective.cpu_shortcuts = False
         reason = "they need a GPU and a padded or flat layout" if passes.layout.name == EXACT else None
         self.replays = not (reason := reason or why_not_replayable(model))
@@ -54,7 +54,7 @@ class CompiledPasses:
         return self.replays or bool(self._forwards)
 
     def _compiled(self, batch: Collated, weights: Tensor) -> Outputs:
-        with using_forwards(self._forwards):
+        with using_methods(self._forwards):
             return self._passes.run(batch, weights)
 
     def __call__(self, batch: Collated, weights: Tensor) -> Outputs:
@@ -84,8 +84,9 @@ class CompiledPasses:
         self._is_checked = True
 
     def reset(self) -> None:
-        """Free the graphs, after the memory has run out."""
-        self._graphs, self._is_checked = None, False
+        """Free the graphs and their memory. They are captured and checked again when next needed."""
+        if self.replays:
+            self._graphs, self._is_checked = None, False
         if self.replays and (reason := why_not_replayable(self._passes.objective.model)):
             self.replays = False
             notify(f"CUDA graphs are no longer used, as {reason}.")

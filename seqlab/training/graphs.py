@@ -54,9 +54,15 @@ class Capturer:
         """Record `work` without doing it. Gives a function that does it, and the tensors that this fills."""
         graph = torch.cuda.CUDAGraph()
         recording = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        # The outer block restores the stream even if ending the capture fails.
-        with torch.cuda.stream(torch.cuda.current_stream()), recording:
-            outputs = work()
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        state = generator.clone_state()
+        try:
+            # The outer block restores the stream even if ending the capture fails.
+            with torch.cuda.stream(torch.cuda.current_stream()), recording:
+                outputs = work()
+        except BaseException:
+            generator.graphsafe_set_state(state)  # or it would stay within the capture
+            raise
         return graph.replay, outputs
 
 # %% ../../nbs/training/graphs.ipynb #d1bde101

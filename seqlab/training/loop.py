@@ -166,7 +166,8 @@ def _train_here(
         check_all_agree(run)  # and so all have read the folder before the first writes to it
         remember_initial_weights(task, lora=bool(settings.lora), copy=processes().num_processes == 1)
         train_step = stack.enter_context(train_step_for(task, settings))
-        recorder = Recorder(run, train_step, stack.enter_context(BackgroundSaver()))
+        saver = stack.enter_context(BackgroundSaver(enabled=progress is None))
+        recorder = Recorder(run, train_step, saver)
         recorder.begin(stored)
         trackers = [Trackers(train_step.strategy.accelerator, config.report_to)] if config.report_to else []
         listeners = CallbackList([*callbacks, *trackers] if first else [])

@@ -24,7 +24,8 @@ from ..models.families import family_of, logit_scale_and_cap
 from ..models.gradient_checkpointing import uses_checkpointing
 from ..models.isolation import isolating_arguments, uses_flash
 from ..models.last_layer import only_labelled_positions
-from ..models.layers import using_forwards
+from ..models.layers import using_methods
+from ..models.lora import methods_without_copies
 from ..models.precision import autocast
 from .task import Inputs, Task, label_shift
 
@@ -107,6 +108,7 @@ class Objective(nn.Module):
         self._no_cache = (
             {"use_cache": False} if any(getattr(each, "use_cache", 0) for each in configs) else {}
         )
+        self._peft_methods = methods_without_copies(self.model)
         self._attention: str | None = None
 
     @contextmanager
@@ -116,9 +118,11 @@ class Objective(nn.Module):
             self._attention = None
             if batch.layout == FLAT:
                 self._attention = attention.VARLEN
-                stack.enter_context(using_forwards({each.table: each for each in self._tables}))
+                stack.enter_context(using_methods({(each.table, "forward"): each for each in self._tables}))
             elif batch.layout != EXACT:
                 self._attention = attention.masked_attention(self.model, packed=batch.is_packed)
+            if batch.layout != EXACT:
+                stack.enter_context(using_methods(self._peft_methods))
             if self._attention:
                 stack.enter_context(attention.using_attention(self._configs, self._attention))
             if self.low_memory:

@@ -28,7 +28,11 @@ class OptimizerStep:
     ) -> None:
         self.optimizer, self._weights, self._clip_norm = optimizer, weights, clip_norm
         self.scaler = torch.amp.GradScaler(weights[0].device.type) if fp16 else None
-        self._on_device = asynchronous and all(group.get("fused") for group in optimizer.param_groups)
+        # A wrapper would not pass the decision on, and fused SGD cannot skip its first step.
+        is_adam = type(optimizer) in (torch.optim.AdamW, torch.optim.Adam)
+        self._on_device = (
+            asynchronous and is_adam and all(each.get("fused") for each in optimizer.param_groups)
+        )
 
     def scaled(self, loss_weights: Tensor) -> Tensor:
         return self.scaler.scale(loss_weights) if self.scaler else loss_weights

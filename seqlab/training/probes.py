@@ -151,6 +151,9 @@ def gpu_layouts(task: Task, batch: Batch, device: torch.device, precision: str) 
     shift, config = label_shift(task), task.model.config
     if shift is None or len(batch.sides) != 1 + config.is_encoder_decoder:
         return []
+    first = next(iter(batch.sides.values()))
+    if "attention_mask" not in first.arrays and not shift:  # the model would attend to added padding
+        return []
     text = config.get_text_config()
     pad = getattr(text, "pad_token_id", None)
     limits = [

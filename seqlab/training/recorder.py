@@ -139,7 +139,8 @@ class Recorder:
     def _in_background(self, size: int) -> bool:
         """Wait for the last save, whose copy is then freed, and say how to make the next."""
         self._saver.wait()
-        return self._is_training and self.place.step < self._settings.steps and worth_copying(size)
+        goes_on = self._is_training and self.place.step < self._settings.steps
+        return goes_on and self._saver.enabled and worth_copying(size)
 
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
         self._train_step.strategy.collect()

@@ -117,11 +117,11 @@ def _default_pass(task: Task, config: TrainConfig, device: Hardware) -> int:
     states_a_token = getattr(model, "hidden_size", 1) * getattr(model, "num_hidden_layers", 1)
     if device.kind == "cpu":
         return min(2560, max(1024, _STATES_IN_A_PASS // states_a_token // 256 * 256))
+    if device.kind != "cuda" or config.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        return _LEAST_PASS_ON_A_GPU  # FSDP cannot try again if an estimate is too high
     # A weight has 4 bytes, and 2 for its cast. One that trains has 12 more, for its gradient and two moments.
-    weights = task.model.num_parameters() * (6 if config.lora else 18)
-    free = 0.8 * device.memory - weights / (processes().num_processes if config.fsdp else 1)
-    fitting = int(free / (_BYTES_A_STATE * states_a_token)) // 1024 * 1024
-    return max(_LEAST_PASS_ON_A_GPU, fitting if device.kind == "cuda" else 0)
+    free = 0.8 * device.memory - task.model.num_parameters() * (6 if config.lora else 18)
+    return max(_LEAST_PASS_ON_A_GPU, int(free / (_BYTES_A_STATE * states_a_token)) // 1024 * 1024)
 
 
 def resolve(task: Task, config: TrainConfig, stored: Mapping[str, Any] | None = None) -> Settings:

@@ -46,6 +46,7 @@ class TrainStep:
 
     def __init__(self, task: Task, settings: Settings, strategy: Strategy, stack: ExitStack) -> None:
         self.task, self.settings, self.strategy, self._stack = task, settings, strategy, stack
+        self._has_stepped = False
         self.is_asynchronous = precision.is_asynchronous(strategy.device)
         self.peft_model = stack.enter_context(adapting(task, settings)) if settings.lora else None
         self.whole_model = task.model  # under FSDP it is on the host, and as new as the last `collect`
@@ -82,6 +83,7 @@ class TrainStep:
         values = self.strategy.sum(accumulator.values)
         with self.strategy.in_lockstep():
             norm = self.optimizer_step(rate, values)
+        self._has_stepped = True
         self.strategy.zero_grad(keep=self._compiled.replays)
         reading = Reading(torch.cat([values, norm[None]]))
 
@@ -103,6 +105,10 @@ class TrainStep:
         metrics = means(map(measure, batches))
         self.strategy.reshard()
         return metrics
+
+    def free_graphs(self) -> None:
+        """Leave the memory of any CUDA graphs to generation."""
+        self._compiled.reset()
 
     def _parts(self, batch: Batch) -> list[tuple[Batch, bool]]:
         """This process's parts of `batch`, each with whether it counts."""
@@ -131,11 +137,12 @@ class TrainStep:
         with strategy.exchanging():
             self._objective.train()
             parts, counts = self._parts(batch), self.task.counts(batch)
-            if parts:
+            is_compiled = compiled.is_on and self._has_stepped
+            if parts and is_compiled:
                 self._part = parts[0][0]
                 compiled.check(self._part)
             dropout = self._seed(step)
-            run = compiled if compiled.is_on else partial(self._passes.run, within=dropout)
+            run = compiled if is_compiled else partial(self._passes.run, within=dropout)
             shares = [strategy.loss_factor / max(1, int(counts[name].sum())) for name in self._passes.names]
             weights = self.optimizer_step.scaled(to_device(np.array(shares, np.float32), strategy.device))
             for number, (self._part, is_counted) in enumerate(parts, 1):
@@ -168,6 +175,7 @@ class TrainStep:
     def _within_memory(self, batch: Batch, work: Callable[[MetricAccumulator], None]) -> MetricAccumulator:
         """Do `work` in all processes, and again with less at a time while any runs out of memory."""
         before, counts = self.settings, self.task.counts(batch)
+        self._passes.names = list(counts)  # a user's task may have other losses in each batch
         while True:
             accumulator = MetricAccumulator(batch, counts, self.strategy.device)
             retry = self._attempt(partial(work, accumulator))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ..distributed.comm import any_rank, gather
-from ..models.precision import autocast
+from ..inference.generate import generating_in
 from .step import TrainStep
 from .task import Output
 
@@ -31,11 +31,12 @@ def _predictions(train_step: TrainStep, stop: Event) -> list[Output]:
         return []
     on_gpu = strategy.device.type == "cuda"
     size = _ROWS_BETWEEN_STOPS_ON_A_GPU if on_gpu else _ROWS_BETWEEN_STOPS
+    train_step.free_graphs()
     numbered: dict[int, Output] = {}
     torch.manual_seed(settings.seed)  # for outputs that are sampled
     with (
         strategy.generating() as is_alone,
-        autocast(strategy.device, settings.precision if on_gpu else "fp32"),
+        generating_in(settings.precision if on_gpu else "fp32", cache=is_alone),
     ):
         rank, ranks = (strategy.rank, strategy.ranks) if is_alone else (0, 1)
         for start in range(0, task.scored_rows, ranks * size):
