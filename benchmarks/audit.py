@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 from speed.clock import peak_host_bytes
@@ -27,10 +27,11 @@ def write_pairs(data: Path, folder: Path, size: int) -> list[Path]:
 def main(data: Path, pairs: int) -> None:
     with TemporaryDirectory() as scratch:
         paths = write_pairs(data, Path(scratch), pairs)
-        before, started = peak_host_bytes(), perf_counter()
+        before, started, cpu = peak_host_bytes(), perf_counter(), process_time()
         report = audit(*paths)
         seconds, added = perf_counter() - started, peak_host_bytes() - before
-        print(f"{pairs:,} pairs: {seconds:.0f} s, {added / 1e6:,.0f} MB above the imports\n{report.slips}")
+        print(f"{pairs:,} pairs: {seconds:.0f} s, of which {process_time() - cpu:.0f} s on the CPU")
+        print(f"{added / 1e6:,.0f} MB above the imports\n{report.slips}")
 
 
 if __name__ == "__main__":

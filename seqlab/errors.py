@@ -7,13 +7,21 @@ __all__ = ['InputError', 'closest', 'unknown_name', 'require_whole_number', 'req
 
 # %% ../nbs/errors.ipynb #0e872221
 import math
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
 
 # %% ../nbs/errors.ipynb #a294633f
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
 class InputError(ValueError):
     """Something that the user gave cannot be used. The message says what, where, and how to mend it."""
+
+    def __str__(self) -> str:
+        # Messages quote users' files, whose control characters must not steer a terminal.
+        return _CONTROL.sub(lambda match: f"⟨U+{ord(match[0]):04X}⟩", super().__str__())
 
 # %% ../nbs/errors.ipynb #9f8cb01c
 def closest(name: str, known: Iterable[str]) -> str | None:
@@ -23,12 +31,12 @@ def closest(name: str, known: Iterable[str]) -> str | None:
     return by_folded[matches[0]] if matches else None
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
+def unknown_name(kind: str, name: object, known: Iterable[str], *, most: int = 12) -> InputError:
     """The error for a `name` that is not among the `known` ones."""
     options = list(known)
     guess = closest(str(name), options)
     hint = f" Did you mean {guess!r}?" if guess else ""
-    listed = ", ".join(options[:12]) + (", ..." if len(options) > 12 else "")
+    listed = ", ".join(options[:most]) + (", ..." if len(options) > most else "")
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {listed}.")
 
 # %% ../nbs/errors.ipynb #add32815

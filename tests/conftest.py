@@ -1,4 +1,6 @@
 import gc
+import io
+import logging
 import os
 from functools import cache
 from pathlib import Path
@@ -16,6 +18,17 @@ if not os.environ.get("SEQLAB_TEST_GPU"):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all that the imports made
+
+
+@pytest.fixture
+def said():
+    """A function that gives the notices so far."""
+    from seqlab.notices import logger  # which sets its handlers when it is first imported
+
+    handler = logging.StreamHandler(stream := io.StringIO())
+    logger.addHandler(handler)
+    yield stream.getvalue
+    logger.removeHandler(handler)
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,7 @@ class TestChecks:
         report = sl.audit(dirty[0], test=dirty[1], **LANGUAGES)
         assert {check: lines(report, check) for check in report.counts} == {
             "out of step": [],
+            "not translations": [],
             "duplicate": [10],
             "repeated source": [20],
             "empty": [30],
@@ -70,6 +71,7 @@ class TestChecks:
             "stray script": [90],
             "invisible characters": [30, 100],
             "garbled": [110],
+            "escaped characters": [],
             "in test": [120, 130],
         }
         assert report.findings("in test")[["side", "same_as"]].to_numpy().tolist() == [
@@ -242,6 +244,124 @@ class TestSlips:
         assert "out of step" not in report.counts and "not translations" in repr(report)
 
 
+class TestTrust:
+    def moved(self, lines=10):
+        source, target = invented(600)
+        target.insert(300 + lines, target.pop(300))
+        return source, target
+
+    @pytest.mark.parametrize("lines", [5, 10, 20])
+    def test_a_short_misalignment_is_found(self, lines):
+        report = sl.audit(*self.moved(lines))
+        assert [(slip.line, slip.offset) for slip in report.slips] == [(301, -1), (302 + lines, 0)]
+        assert set(report.findings("out of step")["confidence"]) == {"likely"}
+        assert "may have been missed" in repr(report)
+
+    def test_a_word_list_is_left_alone(self):
+        chance, rows = random.Random(0), list(zip(*invented(900), strict=True))
+        sizes = [chance.randint(2, 25) for _ in range(320)]
+        # The lengths fit best twenty lines further down.
+        words = [
+            ("".join(chance.choices("abcdefg", k=a)), "".join(chance.choices("mnopqrs", k=b)))
+            for a, b in zip(sizes[20:], sizes, strict=False)
+        ]
+        report = sl.audit(rows[:450] + words + [("Hotel", "Hotel")] + rows[450:])
+        assert report.slips == [] and set(report.dropped) <= {"duplicate"}
+        assert report.findings("untranslated")[["action", "confidence"]].to_numpy().tolist() == [
+            ["kept", "possible"]
+        ]
+
+    def test_the_user_overrules(self, dirty):
+        sides = self.moved()
+        for options in (
+            {"keep": "out of step", "keep_lines": range(295, 315)},
+            {"keep_lines": range(295, 315)},
+        ):
+            assert pairs_of(sl.audit(*sides, **options).clean()) == list(zip(*sides, strict=True))
+        assert sl.audit(*sides, keep_lines=[301]).slips == []
+        report = sl.audit(*sides, keep=["out of step", "length ratio"])
+        assert len(report.slips) == 2 and pairs_of(report.clean()) == list(zip(*sides, strict=True))
+        assert {40, 50, 60} & set(sl.audit(dirty[0], keep_lines=[40, 50]).clean()["line"]) == {40, 50}
+        assert sl.audit([("Hotel", "Hotel"), ("a", "b")], drop="untranslated").dropped == {"untranslated": 1}
+
+    def test_lengths_alone_change_nothing(self):
+        chance = random.Random(0)
+        sizes = [chance.randint(5, 200) for _ in range(500)]
+        source, target = (
+            ["".join(chance.choices(letters, k=size)) for size in sizes]
+            for letters in ("abcdefghijkl", "mnopqrstuvwx")
+        )
+        target.insert(300, target.pop(200))
+        report = sl.audit(source, target)
+        assert report.slips == [] and "possible misalignment" in report.notes[0]
+        assert [slip.offset for slip in sl.audit(source, target, drop="out of step").slips] == [-1, 0]
+
+    def test_different_texts_are_pointed_out(self):
+        source, target = invented(900)
+        target[400:450] = random.Random(0).sample(target, 50)
+        found = lines(sl.audit(source, target), "not translations")
+        assert (found[0], found[-1]) == pytest.approx((401, 450), abs=2)
+
+    @pytest.mark.parametrize("side", [0, 1])
+    def test_a_stray_blank_is_the_line_to_go(self, side):
+        sides = invented(600)
+        sides[side].insert(299, "")
+        report = sl.audit(*sides)
+        assert lines(report, "out of step") == [300]
+        assert pairs_of(report.clean()) == list(zip(*invented(600), strict=True))
+
+    def test_a_flaw_is_placed_in_its_own_file(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        files = {
+            "exo.en": "One\nTwo",
+            "exo.yo": "Kan\nM&apos;eji",
+            "a": "1\tOne\n2\tTwo",
+            "b": "2\t&quot;Eji\n1\tKan",
+        }
+        for name, text in files.items():
+            (tmp_path / name).write_text(text)
+        for sources, place in [
+            (("*.en", "*.yo"), ["exo.yo", 2]),
+            ([sl.read_parallel("*.en", "*.yo", **LANGUAGES)], ["exo.yo", 2]),
+            (("a", "b"), ["", 1]),
+        ]:
+            report = sl.audit(*sources)
+            assert report.findings("escaped characters")[["file", "line"]].to_numpy().tolist() == [place]
+            assert "target_line" not in report.clean().column_names
+
+    def test_later_turns_are_kept_apart(self):
+        def chat(*texts):
+            return {
+                "messages": [
+                    {"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)
+                ]
+            }
+
+        rows = [
+            chat(
+                f"Hello {n}",
+                "Hi",
+                f"What is {n // 2} and {n // 2}, if you add them together?",
+                "Even",
+                "Thanks",
+                "Fine",
+            )
+            for n in range(20)
+        ]
+        test = [
+            chat("What is 0 and 0, if you add them together?", "None"),
+            chat("Other", "No", "Thanks", "Fine"),
+        ]
+        assert lines(sl.audit(rows, test=test), "in test") == [1, 2]
+        for seed in range(3):
+            one, other = sl.split(rows, test=2, seed=seed)["test"]["line"]
+            assert (one + 1) // 2 == (other + 1) // 2
+
+    def test_rows_that_are_not_shown_have_a_pointer(self):
+        report = sl.audit([("a", "b")] + [("c", "")] * 9)
+        assert '6 more: see .findings("empty")' in repr(report) and "6 more" in report._repr_html_()
+
+
 class TestRealFlaws:
     def audit(self, data, *names, **options):
         return sl.audit(*(data / "translation" / name for name in names), **options)
@@ -273,8 +393,13 @@ class TestRealFlaws:
         assert report.counts["duplicate"] + report.counts["repeated source"] == 90
         assert "Translation Original Quote" in set(report.findings("in test")["en"])
         assert "5 × zero width space" in repr(report) and "135 ×" in repr(report)
-        assert 5502 in lines(report, "swapped") and report.slips == []
+        assert 5502 in lines(report, "swapped")
+        # In each of these stretches, a row's names and numbers stand in its neighbour's translation.
+        starts = [slip.line for slip in report.slips if slip.offset]
+        assert starts == pytest.approx([2923, 4113, 4245, 4727, 4733, 4857, 5427, 5451], abs=1)
         report = self.audit(data, "mafand-fr-ewe/train.tsv", src_lang="fr", tgt_lang="ewe")
+        assert report.slips == [] and 1770 < min(unrelated := lines(report, "not translations")) < 1790
+        assert 180 < len(unrelated) < 220  # the French and the Ewe are different articles there
         assert report.counts["not NFC"] > report.rows / 3 and "no-break space" in repr(report)
         assert all(unicodedata.is_normalized("NFC", ewe) for _, ewe in pairs_of(report.clean()))
 

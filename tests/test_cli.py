@@ -1,3 +1,4 @@
+import gzip
 import signal
 import subprocess
 import sys
@@ -113,5 +114,6 @@ def test_columns_may_be_positions(training, tmp_path):
 
 
 def test_a_packed_table_is_not_scored_as_text(tmp_path, capsys):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"en": "One", "yo": "Kan"}'))
     assert seqlab("score", tmp_path / "a.jsonl.gz", tmp_path / "b.txt") == 2
     assert "is a table" in capsys.readouterr().err

@@ -16,6 +16,7 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("".join(f"{row[0]}\n" for row in REFERENCES))
     (tmp_path / "b.txt").write_text("A cat sat.\n\n\n")
     (tmp_path / "short.txt").write_text("A cat sat.\n")
+    (tmp_path / "test.jsonl").write_text('{"document": "A cat sat.", "summary": "Cat."}')
     (tmp_path / "empty.txt").write_text("")
 
 

@@ -168,7 +168,7 @@ def test_a_sample_follows_its_seed_and_keeps_its_lines():
         ({"messages": "Hi"}, "Give a list"),
         ({"messages": [HI[1] | {"loss": "maybe"}]}, "loss flag 'maybe'"),
         ({"messages": [{"from": "function_call", "value": "add(1)"}]}, "tool calls"),
-        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "not text"),
+        ({"messages": [{"role": "user", "content": [{"type": "tool_use"}]}]}, "not text"),
         ({"prompt": "\ud83d", "completion": "Yo"}, "surrogate|half"),
     ],
 )

@@ -253,7 +253,7 @@ class TestTmx:
             ('<!DOCTYPE tmx [<!ENTITY a SYSTEM "other.txt">]>', "&a;", "line 1, has the XML entity 'a'"),
             ('<!DOCTYPE tmx SYSTEM "tmx14.dtd">', "&nbsp;", "line 2, has the XML entity 'nbsp'"),
             ("", "R&D", "line 2, is not valid XML"),
-            ("<xliff>", "a", "not <tmx>"),
+            ("<other>", "a", "not <tmx>"),
             ("", "<hi>" * 100_000, "line 2, .*limit of 100 levels"),
         ],
         ids=range(6),

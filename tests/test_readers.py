@@ -99,7 +99,7 @@ class TestLines:
         with pytest.raises(InputError, match=r"Did you mean 'train\.tsv'"):
             read(path.with_name("trian.tsv"))
         with pytest.raises(InputError, match="Cannot read"):
-            read(path.parent)
+            read(path / "within")
         os.mkfifo(pipe := path.with_name("pipe"))
         with pytest.raises(InputError, match="is a pipe"):
             read(pipe)

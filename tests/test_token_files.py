@@ -46,7 +46,8 @@ def test_the_writer_gives_megatrons_bytes(tmp_path):
 @pytest.mark.parametrize("form", INDEXES)
 def test_every_form_is_read(tmp_path, form):
     expected = [[1, 2, 3], [4, 5], [6]] if "fairseq" in form else [[1, 2, 3, 4, 5], [6]]
-    prefix = stored(tmp_path, INDEXES[form])
+    ids = struct.pack("<6H", *range(2, 8)) if form == "fairseq legacy" else IDS  # that form adds 1
+    prefix = stored(tmp_path, INDEXES[form], ids)
     assert read(prefix) == read(f"{prefix}.bin") == read(f"{prefix}.idx") == expected
     assert pickle.loads(pickle.dumps(sl.read_tokens(prefix)))[-1].tolist() == [6]
 
@@ -55,6 +56,12 @@ def test_every_form_is_read(tmp_path, form):
 def test_every_type_is_read(tmp_path, code, letter):
     index = MAGIC + struct.pack("<QBQQ2i2q3q", 1, code, 2, 3, 2, 1, 0, 2 * struct.calcsize(letter), 0, 1, 2)
     assert read(stored(tmp_path, index, struct.pack(f"<3{letter}", 7, 8, 9))) == [[7, 8], [9]]
+
+
+@pytest.mark.parametrize(("code", "letter"), [(9, "I"), (10, "Q")])
+def test_fairseqs_own_types_are_read(tmp_path, code, letter):
+    index = MAGIC + struct.pack("<QBQiq", 1, code, 1, 2, 0)
+    assert read(stored(tmp_path, index, struct.pack(f"<2{letter}", 70_000, 8))) == [[70_000, 8]]
 
 
 @given(st.lists(st.lists(st.lists(st.integers(0, 99_999), max_size=4), max_size=3), max_size=5))

@@ -11,8 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import seqlab as sl
-from .options import Commands, add_command, add_encoding, given, name_or_position
-from ..corpora.paths import STRUCTURED, format_of
+from seqlab.cli.options import (
+    FORMAT,
+    PAIRING,
+    SCRIPTURE,
+    Commands,
+    add_command,
+    add_encoding,
+    add_pairing,
+    given,
+    name_or_position,
+)
 from ..errors import InputError
 
 # %% ../../nbs/cli/audit.ipynb #e123f510
@@ -24,7 +33,10 @@ def _kind(arguments: Namespace) -> str:
         return arguments.kind
     if len(arguments.files) > 1 or given(arguments, "src_lang", "tgt_lang", "columns"):
         return "pairs"
-    if format_of(arguments.files[0]) in STRUCTURED:
+    from seqlab.corpora.formats.base import Reading  # slow to import
+    from seqlab.corpora.sources import holds_columns
+
+    if holds_columns(arguments.files[0], Reading(**given(arguments, "split", *FORMAT))):
         raise InputError(
             f"Say what {arguments.files[0]} holds: pairs with --src-lang and --tgt-lang, or else --kind "
             "summaries, documents or conversations."
@@ -32,8 +44,8 @@ def _kind(arguments: Namespace) -> str:
     return "documents"
 
 
-def _corpus(files: list[str], kind: str, arguments: Namespace) -> Any:
-    """What `sl.audit` takes for these `files`."""
+def _corpus(files: list[str], kind: str, arguments: Namespace, *parts: str) -> Any:
+    """What `sl.audit` takes for these `files`. `parts` are the flags that choose a part of them."""
     if len(files) > (2 if kind == "pairs" else 1):
         raise InputError(
             f"A corpus is one file, or two for pairs, not {len(files)}. For many, give a pattern in "
@@ -45,12 +57,12 @@ def _corpus(files: list[str], kind: str, arguments: Namespace) -> Any:
     columns = getattr(arguments, "columns", [])
     if columns and len(columns) != len(keywords):
         raise InputError(f"--columns takes {len(keywords)} names for {kind}, not {len(columns)}.")
-    options = dict(zip(keywords, columns, strict=False)) | given(arguments, "encoding")
+    options = dict(zip(keywords, columns, strict=False)) | given(arguments, "ignore", *FORMAT, *parts)
     return getattr(sl, f"read_{kind}")(files[0], **options)
 
 
 def _audit(arguments: Namespace) -> int:
-    """Find duplicates, overlap, slipped lines and other flaws in a corpus."""
+    """Find duplicates, overlap, misalignment and other flaws in a corpus."""
     from seqlab.corpora.audit.exports import TABLE_FORMATS, check_corpus_paths, write_corpus  # slow to import
     from seqlab.corpora.sides import read_sides
 
@@ -63,10 +75,13 @@ def _audit(arguments: Namespace) -> int:
         raise InputError(f"--findings is a .csv or .xlsx file, not {arguments.findings}.")
     if outputs:
         check_corpus_paths(kind, outputs)
-    options = given(arguments, "drop", "keep")
+    options = given(arguments, "drop", "keep", "keep_lines")
+    scripture = {"pairs": [*SCRIPTURE, "versification"], "documents": SCRIPTURE}.get(kind, ())
+    if unfit := given(arguments, *SCRIPTURE, "versification").keys() - scripture:
+        raise InputError(f"--{min(unfit)} is not for {kind}. Leave it out.")
     if kind == "pairs":
-        options |= given(arguments, "src_lang", "tgt_lang", "columns", "paired_by", "encoding")
-    corpus = _corpus(arguments.files, kind, arguments)
+        options |= given(arguments, "src_lang", "tgt_lang", "columns", "paired_by", *PAIRING)
+    corpus = _corpus(arguments.files, kind, arguments, "split", *scripture)
     options |= {
         name: _corpus(files, kind, arguments) for name, files in given(arguments, "valid", "test").items()
     }
@@ -97,6 +112,7 @@ def add_audit(commands: Commands) -> None:
     )
     parser.add_argument("--paired-by", choices=["line", "key"], help="for two files (default: as they look)")
     add_encoding(parser)
+    add_pairing(parser)
     for name in ("valid", "test"):
         parser.add_argument(f"--{name}", nargs="+", metavar="FILE", help="held-out data to compare with")
     parser.add_argument("--findings", metavar="FILE", help="write every finding to a .csv or .xlsx file")
@@ -114,4 +130,7 @@ def add_audit(commands: Commands) -> None:
             metavar="CHECK",
             help=f"checks whose rows to {name}, such as length-ratio",
         )
+    parser.add_argument(
+        "--keep-lines", nargs="+", metavar="LINE", help="overrule the findings at these lines, or FILE:LINE"
+    )
     parser.add_argument("--strict", action="store_true", help="exit with 1 if cleaning would drop a row")

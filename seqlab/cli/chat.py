@@ -11,8 +11,8 @@ from argparse import ArgumentTypeError, Namespace
 from typing import Any
 
 import seqlab as sl
-from .options import Commands, given
-from .rewriting import add_line_command, generation_options, open_output, write_lines
+from .options import FORMAT, Commands, add_format, add_ignore, add_valid_split, given, valid_split
+from .rewriting import add_line_command, generation_options, input_texts, open_output, write_lines
 from .training import add_job
 from ..corpora.formats.lines import read_lines
 
@@ -26,13 +26,17 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def _chat(arguments: Namespace) -> Any:
     """Fine-tune a model on instructions or conversations."""
-    reading = given(arguments, "encoding")
+    reading = given(arguments, "ignore", *FORMAT)
     if "columns" in arguments:
         reading["mapping"] = dict(zip(("user", "assistant"), arguments.columns, strict=True))
     conversations = sl.read_conversations(
         arguments.train, **reading, **given(arguments, "split", "sample", "seed")
     )
-    valid = sl.read_conversations(arguments.valid, **reading) if "valid" in arguments else None
+    valid = (
+        sl.read_conversations(arguments.valid, split=valid_split(arguments), **reading)
+        if "valid" in arguments
+        else None
+    )
     options = given(arguments, "template", "template_options", "loss", "max_length", "too_long")
     options |= given(arguments, "pack", "drop_refused", "scored_rows", "cache")
     if options.get("template", "").endswith(".jinja"):
@@ -47,6 +51,8 @@ def add_chat(jobs: Commands) -> None:
     parser.add_argument("--valid", metavar="FILE", help="the same, to validate on")
     parser.add_argument("--columns", nargs=2, metavar="NAME", help="your own names for prompt and answer")
     parser.add_argument("--split", help="which split of --train to read (default: train)")
+    for add in (add_valid_split, add_format, add_ignore):
+        add(parser)
     parser.add_argument("--sample", type=int, help="train on this many conversations, chosen by --seed")
     parser.add_argument("--template", help="a name such as chatml, or a .jinja file (default: the model's)")
     parser.add_argument(
@@ -66,7 +72,7 @@ def add_chat(jobs: Commands) -> None:
 # %% ../../nbs/cli/chat.ipynb #4322f6b4
 def _reply(arguments: Namespace) -> None:
     """Reply to a file that has one prompt a line."""
-    prompts = list(read_lines(arguments.file, **given(arguments, "encoding")))
+    prompts = list(input_texts(arguments.file, arguments))
     with open_output(arguments) as output:
         responder = sl.Responder(arguments.model, **given(arguments, "device"))
         replies = responder.reply(prompts, **given(arguments, "system"), **generation_options(arguments))

@@ -10,26 +10,24 @@ from argparse import Namespace
 from itertools import chain
 
 import seqlab as sl
-from .options import Commands, add_command, add_encoding, given
-from ..corpora.formats.lines import read_lines
-from ..corpora.paths import STRUCTURED, format_of
-from ..errors import InputError
+from .options import FORMAT, Commands, add_command, add_encoding, add_format, given
+from .rewriting import input_texts
 
 # %% ../../nbs/cli/coverage.ipynb #425a87bb
+_TWO_SIDES = "Name its two sides, as in --columns en yo."
+
+
 def _coverage(arguments: Namespace) -> None:
     """Show what a tokenizer loses of a text."""
     if "columns" in arguments:
         src_lang, tgt_lang = arguments.columns
-        options = {"src_lang": src_lang, "tgt_lang": tgt_lang, **given(arguments, "encoding")}
+        options = {"src_lang": src_lang, "tgt_lang": tgt_lang, **given(arguments, *FORMAT)}
         tables = [sl.read_parallel(path, **options)["translation"] for path in arguments.files]
         for column in arguments.columns:
             report = sl.coverage(arguments.tokenizer, (row[column] for row in chain(*tables)))
             print(f"{column}:\n{report}")
         return
-    for path in arguments.files:
-        if format_of(path) in STRUCTURED:
-            raise InputError(f"{path} is a table. Name its two sides, as in --columns en yo.")
-    lines = chain.from_iterable(read_lines(path, **given(arguments, "encoding")) for path in arguments.files)
+    lines = chain.from_iterable(input_texts(path, arguments, _TWO_SIDES) for path in arguments.files)
     print(sl.coverage(arguments.tokenizer, lines))
 
 
@@ -39,3 +37,4 @@ def add_coverage(commands: Commands) -> None:
     parser.add_argument("files", nargs="+", metavar="file", help="text, one sentence a line")
     parser.add_argument("--columns", nargs=2, metavar="NAME", help="read tables, with these two sides")
     add_encoding(parser)
+    add_format(parser)

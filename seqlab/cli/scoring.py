@@ -10,17 +10,14 @@ import json
 from argparse import Namespace
 
 import seqlab as sl
-from .options import Commands, add_command, add_encoding, given
-from ..corpora.formats.lines import read_lines
-from ..corpora.paths import STRUCTURED, format_of
+from .options import Commands, add_command, add_encoding, add_format, given
+from .rewriting import input_texts
 from ..errors import InputError
 from ..notices import counted
 
 # %% ../../nbs/cli/scoring.ipynb #c77f5a2e
 def _lines(path: str, arguments: Namespace) -> list[str]:
-    if format_of(path) in STRUCTURED:
-        raise InputError(f"{path} is a table. Save the column to score as plain text, one row a line.")
-    return list(read_lines(path, **given(arguments, "encoding")))
+    return list(input_texts(path, arguments))
 
 
 def _references(arguments: Namespace, rows: int) -> list[list[str]]:
@@ -60,3 +57,4 @@ def add_score(commands: Commands) -> None:
     parser.add_argument("--tokenize", help="for BLEU: 13a (default), intl, zh, char or none")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     add_encoding(parser)
+    add_format(parser)

@@ -10,21 +10,34 @@ from argparse import Namespace
 from typing import Any
 
 import seqlab as sl
-from .options import VOCABULARY, Commands, add_vocabulary, given, name_or_position
-from .rewriting import add_rewriting, generation_options, open_output, write_lines
+from seqlab.cli.options import (
+    FORMAT,
+    VOCABULARY,
+    Commands,
+    add_format,
+    add_ignore,
+    add_split,
+    add_valid_split,
+    add_vocabulary,
+    given,
+    name_or_position,
+    valid_split,
+)
+from .rewriting import add_rewriting, generation_options, input_texts, open_output, write_lines
 from .training import add_job
-from ..corpora.formats.lines import read_lines
 
 # %% ../../nbs/cli/summaries.ipynb #0e1da9a7
 def _summarization(arguments: Namespace) -> Any:
     """Fine-tune a model on documents and their summaries."""
 
-    def read(path: str) -> Any:
+    def read(path: str, split: str | None) -> Any:
         columns = dict(zip(("document", "summary"), getattr(arguments, "columns", ()), strict=False))
-        return sl.read_summaries(path, **columns, **given(arguments, "encoding"))
+        return sl.read_summaries(
+            path, **columns, split=split, **given(arguments, "ignore", "join_summary", *FORMAT)
+        )
 
-    summaries = read(arguments.train)
-    valid = read(arguments.valid) if "valid" in arguments else None
+    summaries = read(arguments.train, getattr(arguments, "split", None))
+    valid = read(arguments.valid, valid_split(arguments)) if "valid" in arguments else None
     options = given(arguments, *VOCABULARY, "prefix", "max_length", "max_target_length", "scored_rows")
     options["generation"] = given(arguments, "num_beams", "max_new_tokens")
     return sl.Summarization(arguments.model, summaries, valid=valid, **options)
@@ -37,7 +50,9 @@ def add_summarization(jobs: Commands) -> None:
     parser.add_argument(
         "--columns", nargs=2, type=name_or_position, metavar="NAME", help="default: document summary"
     )
-    add_vocabulary(parser)
+    parser.add_argument("--join-summary", action="store_true", help="a list is one summary's sentences")
+    for add in (add_format, add_split, add_valid_split, add_ignore, add_vocabulary):
+        add(parser)
     parser.add_argument("--prefix", help="text put before each document")
     parser.add_argument("--max-length", type=int, help="most tokens in a document (default: by the model)")
     parser.add_argument("--max-target-length", type=int, help="most tokens in a reference (default: 512)")
@@ -48,7 +63,7 @@ def add_summarization(jobs: Commands) -> None:
 
 def _summarize(arguments: Namespace) -> None:
     """Summarise a file that has one document a line."""
-    documents = list(read_lines(arguments.file, **given(arguments, "encoding")))
+    documents = list(input_texts(arguments.file, arguments))
     with open_output(arguments) as output:
         summarizer = sl.Summarizer(arguments.model, **given(arguments, "prefix", "max_length", "device"))
         write_lines(output, summarizer.summarize(documents, **generation_options(arguments)))

@@ -7,16 +7,25 @@ __all__ = ['add_translate', 'add_export']
 
 # %% ../../nbs/cli/translating.ipynb #d6c9b1a0
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import seqlab as sl
-from .options import Commands, add_command, given
-from .rewriting import STDIN, add_rewriting, generation_options, new_file, open_output, write_lines
-from ..corpora.formats.lines import read_lines
+from .options import FORMAT, Commands, add_command, given
+from seqlab.cli.rewriting import (
+    STDIN,
+    add_rewriting,
+    generation_options,
+    input_texts,
+    new_file,
+    open_output,
+    write_lines,
+)
 from ..errors import InputError
+from ..notices import counted, notify
 
 # %% ../../nbs/cli/translating.ipynb #a67977ea
 def _translator(arguments: Namespace) -> Any:
@@ -28,27 +37,52 @@ def _add_direction(parser: ArgumentParser) -> None:
     parser.add_argument("--tgt-lang", help="default: as in training")
 
 
+def _draft(arguments: Namespace) -> Any:
+    """The book that the file holds, if it is USFM or USX."""
+    from seqlab.corpora.drafts import Draft  # slow to import, which --help should not be
+    from seqlab.corpora.formats.base import Reading
+    from seqlab.corpora.formats.registry import TEXT, format_for
+
+    reading = Reading(**given(arguments, *FORMAT))
+    kind = format_for(arguments.file, reading, TEXT, quiet=True)
+    if Path(arguments.file).is_dir():
+        raise InputError(f"{arguments.file} is a folder. Give one file or one book at a time.")
+    return Draft(arguments.file, kind, reading.encoding) if kind.verses else None
+
+
 def _translate(arguments: Namespace) -> None:
-    """Translate a file, line for line."""
+    """Translate a file, line for line, or draft a book of Scripture in USFM."""
+    path, draft = Path(arguments.file).expanduser(), _draft(arguments)
 
-    def lines() -> Iterator[str]:
-        return read_lines(arguments.file, **given(arguments, "encoding"))
+    def texts() -> Iterable[str]:
+        return draft.texts if draft else input_texts(arguments.file, arguments)
 
-    path = Path(arguments.file).expanduser()
     once_only = path.is_fifo() or path.is_char_device() or path.is_socket() or path == Path(STDIN)
-    total = None if once_only else sum(1 for _ in lines())
+    total = None if once_only else sum(1 for _ in texts())
     named = [Path(name).expanduser().resolve() for name in given(arguments, "output", "flags").values()]
     if len(set(named)) < len(named):
         raise InputError("--output and --flags name one file. Give two.")
     with open_output(arguments) as output, ExitStack() as stack:
         flags = stack.enter_context(new_file(named[-1])) if "flags" in arguments else None
-        done = 0
-        for chunk in _translator(arguments)._stream(lines(), total, **generation_options(arguments)):
-            write_lines(output, (result.text for result in chunk))
+        places, drafted = iter(draft.places) if draft else map(str, count(1)), list[str]()
+        for chunk in _translator(arguments)._stream(texts(), total, **generation_options(arguments)):
+            if draft:
+                drafted += [result.text for result in chunk]
+            else:
+                write_lines(output, (result.text for result in chunk))
             if flags:
-                numbered = enumerate(chunk, done + 1)
-                write_lines(flags, (f"{line}\t{flag}" for line, result in numbered for flag in result.flags))
-            done += len(chunk)
+                placed = zip(chunk, places, strict=False)
+                write_lines(flags, (f"{place}\t{flag}" for result, place in placed for flag in result.flags))
+        if draft:
+            write_lines(output, draft.lines(drafted))
+            notify(
+                f"Drafted {counted(len(drafted), 'text')}. Character styles such as \\nd are left out."
+                + (
+                    f" Notes and figures stay in the source language: {draft.asides:,}."
+                    if draft.asides
+                    else ""
+                )
+            )
 
 
 def add_translate(commands: Commands) -> None:

@@ -47,10 +47,7 @@ def _check_gzip(path: Path, *version: int) -> None:
                 unpacked += len(piece)
                 check_unpacked(path, packed.tell(), unpacked)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(
-            f"{path} is not a whole gzip file ({error}). Fetch it again, or if it is already unpacked, "
-            "take .gz off its name."
-        ) from None
+        raise InputError(f"{path} is not a whole gzip file ({error}). Fetch it again.") from None
 
 
 def check_gzip(path: Path) -> None:

@@ -14,23 +14,23 @@ from datasets import DatasetDict
 
 from .audit.checks import leaking_sides
 from .audit.measures import Array, measure
+from .audit.turns import shared_turns
 from .sides import read_sides
 from .sources import Source
 from ..errors import InputError, require_whole_number
 from ..notices import counted, notify
 
 # %% ../../nbs/corpora/splits.ipynb #82b713b8
-def _groups(sides: Sequence[Array]) -> Array:
-    """For each row, the first row of its group. Key 0, of an empty text, joins nothing."""
-    rows = np.arange(len(sides[0]))
+def _groups(count: int, texts: Sequence[tuple[Array, Array]]) -> Array:
+    """For each row, the first row of its group. `texts` has rows and keys. Key 0 joins nothing."""
     links = []
-    for keys in sides:
+    for rows, keys in texts:
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-        links.append(np.where(keys == 0, rows, first[inverse]))
-    group = rows.copy()
-    while any((group != group[link]).any() for link in links):
-        for link in links:
-            np.minimum.at(group, np.maximum(group, group[link]), np.minimum(group, group[link]))
+        links.append((rows, np.where(keys == 0, rows, rows[first[inverse]])))
+    group = np.arange(count)
+    while any((group[one] != group[other]).any() for one, other in links):
+        for one, other in links:
+            np.minimum.at(group, np.maximum(group[one], group[other]), np.minimum(group[one], group[other]))
             while (group != group[group]).any():
                 group = group[group]
     return group
@@ -75,7 +75,8 @@ def split(
         raise InputError(
             f"Holding out {sum(wanted.values()):,} of {counted(count, 'full row')} leaves none to train on."
         )
-    group = _groups([records[side]["wording"] for side in leaking_sides(sides.kind)])
+    texts = [(np.arange(len(complete)), records[side]["wording"]) for side in leaking_sides(sides.kind)]
+    group = _groups(len(complete), texts + (shared_turns([sides]) if sides.kind == "conversations" else []))
     sizes = np.bincount(group[complete], minlength=len(group))
     order = _drawn(group[complete], records[0]["wording"][complete], sizes, seed)
     free, parts = np.ones(len(group), bool), {}
@@ -98,4 +99,5 @@ def split(
     notify(
         f"Split into {told}." + (f" {shared:,} rows stay with others that share a text." if shared else "")
     )
-    return DatasetDict({name: sides.dataset.select(each) for name, each in rows.items()})
+    dataset = sides.without_places(sides.dataset)
+    return DatasetDict({name: dataset.select(each) for name, each in rows.items()})

@@ -6,14 +6,17 @@
 __all__ = ['read_summaries']
 
 # %% ../../nbs/corpora/summaries.ipynb #643e3f43
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 
 from .columns import Columns, Row
-from .paths import is_pattern
-from .sources import Source, cell_text, is_list, source_name, source_rows
+from .formats.base import Reading, Remarks
+from .records import cell_text, is_list, python_list
+from .sources import Source, source_name, source_rows
 from .storage import to_dataset
 
 # %% ../../nbs/corpora/summaries.ipynb #721ed4be
@@ -22,21 +25,29 @@ _SCHEMA = pa.schema(
 )
 
 
-def _texts(value: Any, name: str, line: int) -> list[str]:
+def _joined(value: Any, name: str, line: int) -> str:
     texts = (cell_text(item, name, line) for item in (value if is_list(value) else [value]))
-    return [text for text in texts if text]
+    return " ".join(filter(None, texts))
 
 
-def _example(row: Row, name: str) -> dict[str, Any]:
-    sentences, references = (_texts(value, row.file or name, row.line) for value in row.values)
-    references = references or [""]
-    return {
-        "document": " ".join(sentences),
-        "summary": references[0],
-        "references": references,
-        "line": row.line,
-        "file": row.file,
-    }
+def _examples(rows: Iterator[Row], name: str, join: bool | None) -> Iterator[dict[str, Any]]:
+    remarks = Remarks("row")
+    for line, values, file, *_ in rows:
+        document, summary = (python_list(value, of=str) or value for value in values)
+        if document is not values[0] or summary is not values[1]:
+            remarks.add("read a cell that spells a Python list as that list, in {}", line)
+        is_flat = not (is_list(summary) and any(map(is_list, summary)))
+        items = summary if is_list(summary) and not (join and is_flat) else [summary]
+        references = [text for item in items if (text := _joined(item, file or name, line))] or [""]
+        if join is None and is_flat and len(references) > 1:
+            remarks.add(
+                "took the summary of {} as several references. If they are its sentences, pass "
+                "join_summary=True",
+                line,
+            )
+        texts = {"document": _joined(document, file or name, line), "summary": references[0]}
+        yield {**texts, "references": references, "line": line, "file": file}
+    remarks.report(name)
 
 
 def read_summaries(
@@ -44,16 +55,24 @@ def read_summaries(
     *,
     document: str | int = "document",
     summary: str | int = "summary",
+    join_summary: bool | None = None,
     encoding: str = "utf-8",
+    format: str | None = None,
+    split: str | None = None,
+    ignore: Sequence[str] = (),
 ) -> Dataset:
     """A dataset with the columns `document`, `summary` (the first reference), `references` and `line`.
 
-    `source` is a TSV, CSV, XLSX, JSON, JSON Lines or Parquet file, a pattern of them (which adds the column
-    `file`), or a `Dataset`, DataFrame or list of pairs or dicts.
-    `document` and `summary` are its own names for the two columns, or their positions from 0 where there
-    is no header. Rows with an empty side are kept.
+    source: a file or dataset that has columns, a pattern of files (which adds the column `file`), or a
+        `Dataset`, DataFrame or list of pairs or dicts.
+    document, summary: its own names for the two columns, or their positions from 0 where there is no header.
+    join_summary: whether a list is the sentences of one summary, and not several references.
+    format, split, ignore: as for `read_parallel`.
+
+    Rows with an empty side are kept.
     """
     columns = Columns([document, summary], roles=["document", "summary"], usage="document={}, summary={}")
-    name = source_name(source)
-    schema = _SCHEMA.append(pa.field("file", pa.string())) if is_pattern(source) else _SCHEMA
-    return to_dataset((_example(row, name) for row in source_rows(source, columns, encoding)), schema, name)
+    name, rows = source_name(source), source_rows(source, columns, Reading(encoding, format, split, ignore))
+    head = list(islice(rows, 1))
+    schema = _SCHEMA.append(pa.field("file", pa.string())) if head and head[0].file else _SCHEMA
+    return to_dataset(_examples(chain(head, rows), name, join_summary), schema, name)

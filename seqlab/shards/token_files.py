@@ -11,6 +11,7 @@ import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ def _mapped(path: Path) -> NDArray[np.uint8]:
 # %% ../../nbs/shards/token_files.ipynb #5b989133
 MAGIC, _LEGACY_MAGIC = b"MMIDIDX\0\0", b"TNTIDX\0\0"
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
+_FAIRSEQ_DTYPES = DTYPES | {9: "<u4", 10: "<u8"}
 
 
 class _Index(NamedTuple):
@@ -112,7 +114,7 @@ def _read_index(path: Path) -> _Index:
         raise InputError(f"{path} is not a Megatron or fairseq index. Write one with `seqlab tokenize`.")
     if index.version != 1:
         raise InputError(f"{path} has version {index.version} of its format, and only version 1 is known.")
-    if index.code not in DTYPES:
+    if index.code not in (_FAIRSEQ_DTYPES if index.boundaries is None else DTYPES):
         raise InputError(
             f"{path} is damaged: {index.code} is not the code of a type. Copy or write it again."
         )
@@ -143,7 +145,7 @@ def _check_order(index: _Index, step: int, path: Path) -> None:
 
 
 def _id_type(index: _Index, tokens: int, size: int) -> np.dtype[Any]:
-    dtype = np.dtype(DTYPES[index.code])
+    dtype = np.dtype(_FAIRSEQ_DTYPES[index.code])
     # Writers disagree on which code is which float.
     return (
         np.dtype(f"<f{size // tokens}") if dtype.kind == "f" and tokens and size / tokens in (4, 8) else dtype
@@ -151,6 +153,25 @@ def _id_type(index: _Index, tokens: int, size: int) -> np.dtype[Any]:
 
 # %% ../../nbs/shards/token_files.ipynb #e342af20
 _SAMPLED_PARTS, _SAMPLED_TOKENS = 64, 4096
+
+
+def _lowered(stored: NDArray[Any], path: Path) -> NDArray[Any]:
+    """The ids of fairseq's legacy form, which stores each plus 1, in a mapped temporary file."""
+    try:
+        with TemporaryFile() as file:
+            for first in range(0, len(stored), _PART):
+                if (part := stored[first : first + _PART]).min() < 1:
+                    raise InputError(
+                        f"{path} is in fairseq's legacy form, which adds 1 to each id, but it holds "
+                        f"{part.min()}. Write it again with --dataset-impl mmap."
+                    )
+                file.write((part - 1).tobytes())
+            file.flush()
+            return np.asarray(np.memmap(file, stored.dtype, "r"))
+    except OSError as error:
+        raise InputError(
+            f"Cannot convert {path} in the temporary folder: {error.strerror}. Set TMPDIR to one with room."
+        ) from None
 
 
 class TokenFile:
@@ -169,7 +190,8 @@ class TokenFile:
                 f"{self.path} {cause} to another index: it has {len(raw):,} bytes, and {index_path.name} "
                 f"calls for {expected:,}. Copy or write both files again."
             )
-        self.ids: NDArray[Any] = raw.view(dtype)
+        self._added = int(index.boundaries is None and not index.in_bytes and tokens > 0)
+        self.ids: NDArray[Any] = _lowered(raw.view(dtype), self.path) if self._added else raw.view(dtype)
         firsts = np.arange(len(index.starts) + 1) if index.boundaries is None else index.boundaries
         self.offsets: Ints = np.full(len(firsts), tokens, dtype=np.int64)
         inside = int(np.searchsorted(firsts, len(index.starts)))
@@ -194,8 +216,11 @@ class TokenFile:
             return self.ids
         places = np.linspace(0, len(self.ids) - _SAMPLED_TOKENS, _SAMPLED_PARTS).astype(np.int64)
         offsets = (places * self.ids.itemsize).tolist()
-        return np.concatenate(
-            [np.fromfile(self.path, self.ids.dtype, _SAMPLED_TOKENS, offset=at) for at in offsets]
+        return (
+            np.concatenate(
+                [np.fromfile(self.path, self.ids.dtype, _SAMPLED_TOKENS, offset=at) for at in offsets]
+            )
+            - self._added
         )
 
     def digest(self) -> str:

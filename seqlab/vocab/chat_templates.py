@@ -108,6 +108,15 @@ def with_template(
     return tokenizer
 
 
+def _with_spelled_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        text = getattr(arguments, "spelling", None) or json.dumps(arguments, ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls} if calls else message
+
+
 def render_chat(
     tokenizer: PreTrainedTokenizerBase,
     options: Mapping[str, Any],
@@ -116,10 +125,19 @@ def render_chat(
     add_generation_prompt: bool,
 ) -> str:
     """The text of a conversation. `options` are the template's own variables."""
-    return tokenizer.apply_chat_template(
-        list(messages),
-        tools=list(tools) or None,
-        add_generation_prompt=add_generation_prompt,
-        tokenize=False,
-        **options,
-    )
+
+    def render(given: list[dict[str, Any]]) -> str:
+        return tokenizer.apply_chat_template(
+            given,
+            tools=list(tools) or None,
+            add_generation_prompt=add_generation_prompt,
+            tokenize=False,
+            **options,
+        )
+
+    try:
+        return render(list(messages))
+    except TypeError:  # DeepSeek's templates add the arguments to a string
+        if not any(message.get("tool_calls") for message in messages):
+            raise
+        return render([_with_spelled_arguments(message) for message in messages])

@@ -10,70 +10,17 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any
 
-import numpy as np
 from datasets import Dataset
 
-from .checks import Finding, Measured, run_checks
-from .measures import Measures, measure
-from .misalignment import Change, Lengths, find_changes, paired_rows
-from .report import AuditReport, Slip
-from .word_links import CorpusWords
+from .checks import Measured, run_checks
+from .measures import measure
+from .realignment import realigned
+from .report import AuditReport, Choices, Slip
 from ..formats.aligned import Pairing
+from ..parallel import pairing_of
 from ..sides import Sides, read_sides
-from ..sources import Source
+from ..sources import Source, holds_columns
 from ...errors import InputError, unknown_name
-from ...notices import counted
-
-# %% ../../../nbs/corpora/audit/audit.ipynb #fa295f82
-def _slip(sides: Sides, change: Change) -> tuple[Slip, str]:
-    last = len(sides.dataset) - 1
-    rows = [change.row, change.earliest, change.latest, change.row + change.before]
-    files, lines = sides.places([min(max(row, 0), last) for row in rows])
-    slip, step = Slip(lines[0], change.after, lines[1], lines[2], files[0]), change.after - change.before
-    longer, shorter = sides.names[::-1] if step > 0 else sides.names
-    place = f"At line {slip.line}"
-    if slip.latest - slip.earliest > 50:
-        place = f"Somewhere between lines {slip.earliest} and {slip.latest}"
-    elif slip.earliest != slip.latest:
-        place += f" (or from {slip.earliest} to {slip.latest})"
-    other = f", which is line {lines[3]} of {sides.names[1]}" if change.before else ""
-    return slip, (
-        f"{place} of {slip.file or sides.names[0]}{other}: {longer} has "
-        f"{counted(abs(step), 'line')} that {shorter} lacks."
-        + (" From there the sides are in step again." if change.after == 0 else "")
-    )
-
-
-def _in_step(
-    sides: Sides, measures: Sequence[Measures], notes: list[str], *, unequal: bool
-) -> tuple[Measured, list[Slip], list[Finding]]:
-    source, target = (each.rows["length"] for each in measures)
-    ends = [int(np.flatnonzero(each).max(initial=-1)) for each in (source, target)]
-    last_offset = ends[1] - ends[0] if unequal else None
-    lengths = Lengths(source[:-1], target[:-1], last_offset or 0)
-    changes = find_changes(lengths, last_offset, CorpusWords(sides, [source > 0, target > 0]))
-    if not lengths.are_telling:
-        notes.append(
-            "Slips may have been missed: the lengths of the two sides say too little about each other. "
-            "The rows are too few or too alike, or are not translations."
-        )
-    if not changes:
-        corpus = Measured.of(sides, measures)
-        return corpus, [], [Finding("out of step", ~corpus.in_step, "")] * lengths.are_telling
-    pairs, doubted = paired_rows(changes, len(sides.dataset))
-    has_text = (source[pairs[:, 0]] > 0) | (target[pairs[:, 1]] > 0)
-    real = has_text | (pairs >= 0).all(axis=1)  # not the padding of the shorter file
-    corpus = Measured.of(sides, measures, (pairs[real], doubted[real]))
-    slips, told = zip(*(_slip(sides, change) for change in changes), strict=True)
-    shifted = np.count_nonzero(corpus.in_step & (corpus.pairs[:, 0] != corpus.pairs[:, 1]))
-    note = [
-        *told[:10],
-        *[f"And {len(told) - 10:,} more places, listed in .slips."] * (len(told) > 10),
-        f"That puts {counted(int(shifted), 'row')} beside the wrong translation. "
-        "Cleaning and the other checks pair them anew.",
-    ]
-    at_fault = (corpus.pairs[:, 0] < 0).astype(np.int8)
-    return corpus, list(slips), [Finding("out of step", ~corpus.in_step, "\n".join(note), at_fault)]
 
 # %% ../../../nbs/corpora/audit/audit.ipynb #d627ab4f
 _DROPPED = (
@@ -87,7 +34,16 @@ _DROPPED = (
     "length ratio",
     "duplicate",
 )
-_CHECKS = (*_DROPPED, "repeated source", "garbled", "stray script", "not NFC", "invisible characters")
+_CHECKS = (
+    *_DROPPED,
+    "not translations",
+    "repeated source",
+    "garbled",
+    "escaped characters",
+    "stray script",
+    "not NFC",
+    "invisible characters",
+)
 
 
 def _check_names(names: Iterable[str]) -> set[str]:
@@ -98,13 +54,24 @@ def _check_names(names: Iterable[str]) -> set[str]:
     return set(chosen)
 
 
+def _lines(keep_lines: Iterable[int | str]) -> set[tuple[str, int]]:
+    places = set()
+    for each in [keep_lines] if isinstance(keep_lines, int | str) else keep_lines:
+        file, _, line = str(each).rpartition(":")
+        if not line.isdecimal():
+            raise InputError(f'keep_lines holds numbers, or places such as "exo.yo:12", not {each!r}.')
+        places.add((file, int(line)))
+    return places
+
+
 def _held_out(name: str, source: Any, corpus: Sides, columns: Any, pairing: Pairing) -> Measured:
     is_two = isinstance(source, tuple | list) and len(source) == 2 and corpus.kind == "pairs"
     files = source if is_two and all(isinstance(each, str | PathLike) for each in source) else [source]
     if corpus.kind != "pairs":
         sides = read_sides(source, kind=corpus.kind, pairing=pairing)
     elif len(files) == 2:
-        sides = read_sides(*files, languages=corpus.names, pairing=pairing)
+        named = columns if all(holds_columns(each, pairing.source) for each in files) else None
+        sides = read_sides(*files, languages=corpus.names, columns=named, pairing=pairing)
     else:
         is_read = isinstance(source, Dataset) and "translation" in source.column_names
         is_unnamed = is_read and ["source", "target"] in (corpus.names, list(source.features["translation"]))
@@ -113,7 +80,9 @@ def _held_out(name: str, source: Any, corpus: Sides, columns: Any, pairing: Pair
             source,
             languages=languages,
             columns=None if is_read else columns,
-            pairing=pairing._replace(by=None),
+            pairing=pairing._replace(by=None)
+            if isinstance(source, str | PathLike)
+            else Pairing(pairing.source._replace(format=None, headings=False, versification=None)),
         )
     if sides.kind != corpus.kind:
         raise InputError(
@@ -121,7 +90,7 @@ def _held_out(name: str, source: Any, corpus: Sides, columns: Any, pairing: Pair
         )
     return Measured.of(sides, measure(sides))
 
-
+# %% ../../../nbs/corpora/audit/audit.ipynb #30e4d086
 def audit(
     source: Source,
     target: Source | None = None,
@@ -130,11 +99,18 @@ def audit(
     test: Source | None = None,
     src_lang: str | None = None,
     tgt_lang: str | None = None,
-    columns: Sequence[str] | Sequence[int] | None = None,
+    columns: Sequence[str | int | None] | None = None,
     paired_by: str | None = None,
     encoding: str = "utf-8",
     drop: Iterable[str] = (),
     keep: Iterable[str] = (),
+    keep_lines: Iterable[int | str] = (),
+    format: str | Sequence[str | None] | None = None,
+    split: str | None = None,
+    ignore: Sequence[str] = (),
+    books: str | Sequence[str] | None = None,
+    headings: bool = False,
+    versification: str | Sequence[str | None] | None = None,
 ) -> AuditReport:
     """Check a corpus. The result shows what was found, and its `clean()` gives the corpus without that.
 
@@ -142,24 +118,46 @@ def audit(
         may differ in length here.
     valid, test: held-out corpora to compare with. Two files are given as a tuple.
     drop, keep: names of checks whose rows cleaning is to drop or to keep, against its custom.
+    keep_lines: lines, or places such as "exo.yo:12", whose findings are overruled.
     """
     dropped, kept = _check_names(drop), _check_names(keep)
-    if "out of step" in kept:
-        raise InputError("Lines that are out of step have no partner, so they cannot be kept.")
+    vouched = _lines(keep_lines)
+    if isinstance(source, Dataset) and (split or books):
+        raise InputError("This Dataset has been read already. Give split= and books= to its reader.")
     if (src_lang is None) != (tgt_lang is None):
         raise InputError("Give both src_lang and tgt_lang, or neither.")
     languages = None if src_lang is None or tgt_lang is None else [src_lang, tgt_lang]
     notes: list[str] = []
-    pairing = Pairing(encoding, paired_by)
+    pairing = pairing_of(
+        paired_by,
+        encoding=encoding,
+        format=format,
+        ignore=ignore,
+        headings=headings,
+        versification=versification,
+    )
+    own = (each._replace(split=split, books=books) for each in (pairing.source, pairing.target))
     sides = read_sides(
-        source, target, languages=languages, columns=columns, pairing=pairing._replace(unequal=notes.append)
+        source,
+        target,
+        languages=languages,
+        columns=columns,
+        pairing=Pairing(next(own), next(own), paired_by, notes.append),
     )
     given = {name: each for name, each in {"valid": valid, "test": test}.items() if each is not None}
     held_out = {name: _held_out(name, each, sides, columns, pairing) for name, each in given.items()}
     measures = measure(sides)
+
+    def is_vouched(slip: Slip) -> bool:
+        return any(file in ("", slip.file) and slip.earliest <= line <= slip.latest for file, line in vouched)
+
     if sides.kind == "pairs":
-        corpus, slips, findings = _in_step(sides, measures, notes, unequal=bool(notes))
+        action = "keep" if "out of step" in kept else "drop" if "out of step" in dropped else None
+        corpus, slips, findings, unseen = realigned(
+            sides, measures, unequal=bool(notes), action=action, vouched=is_vouched
+        )
     else:
-        corpus, slips, findings = Measured.of(sides, measures), [], []
+        corpus, slips, findings, unseen = Measured.of(sides, measures), [], [], []
     findings += run_checks(corpus, held_out)
-    return AuditReport(corpus, findings, ({*_DROPPED} | dropped) - kept, slips, notes)
+    choices = Choices(({*_DROPPED} | dropped) - kept, dropped, vouched)
+    return AuditReport(corpus, findings, choices, slips, notes + unseen)

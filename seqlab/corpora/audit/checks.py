@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .characters import GARBLED, hidden_characters, script_of
+from .characters import ESCAPED, GARBLED, hidden_characters, script_of
 from .measures import Array, Measures, Trait
+from .turns import shared_turns
 from ..sides import Sides
 from ...notices import counted
 
@@ -26,6 +27,7 @@ class Finding(NamedTuple):
     side: Array | None = None  # for each row, the side that is at fault
     detail: Callable[[int, str], str] | None = None  # from the side and its text
     other: tuple[Sides, Array] | None = None  # for each row, the one that it repeats
+    weak: Array | None = None  # the rows for which the evidence is too weak to drop them
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,12 @@ def _overlap(corpus: Measured, name: str, held_out: Measured) -> Finding:
         own, theirs = (each.records[side]["wording"] for each in (corpus, held_out))
         matches.append(np.where(corpus.complete, _first_with(own, theirs, held_out.complete), -1))
         seen |= held_out.complete & np.isin(theirs, own[matches[-1] >= 0])
+    if corpus.sides.kind == "conversations":
+        (rows, keys), (other_rows, other_keys) = shared_turns([corpus.sides, held_out.sides])
+        first = _first_with(keys, other_keys, held_out.complete[other_rows])
+        shared = (first >= 0) & corpus.complete[rows] & (matches[0][rows] < 0)
+        matches[0][rows[shared]] = other_rows[first[shared]]
+        seen[other_rows[np.isin(other_keys, keys[corpus.complete[rows]])]] = True
     found = np.stack(matches) >= 0
     note = f"They give away {counted(int(seen.sum()), f'{name} row')} of {len(seen):,} ({seen.mean():.1%})."
     other = held_out.sides, np.where(found[0], matches[0], matches[-1])
@@ -120,7 +128,8 @@ def _length_ratios(corpus: Measured, usable: Array) -> Finding:
         f"The {names[1]} text is usually {usual:.2f} times as long as the {names[0]} text. "
         f"These are over {np.exp(limit):.1f} times longer or shorter than that."
     )
-    return Finding("length ratio", usable & (gaps > limit), note)
+    is_gloss = corpus.having(Trait.FEW_WORDS).any(0) & (np.maximum(source, target) < 100)
+    return Finding("length ratio", usable & (gaps > limit), note, weak=is_gloss)
 
 
 def _misfits(corpus: Measured) -> Iterator[Finding]:
@@ -136,13 +145,16 @@ def _misfits(corpus: Measured) -> Iterator[Finding]:
         )
         return
     same = usable & (source["wording"] == target["wording"]) & (source["scripts"] > 0)
-    yield Finding("untranslated", same, "Both sides have the same words.")
+    is_word = np.logical_and(*corpus.having(Trait.FEW_WORDS))  # a name may be its own translation
+    yield Finding("untranslated", same, "Both sides have the same words.", weak=is_word)
     plain = (source["leaning"] > 0) & (target["leaning"] < 0)
     if (
         usable.any() and plain[usable & ~same].sum() > 0.8 * (usable & ~same).sum()
     ):  # the languages can be told apart
         swapped = usable & (source["leaning"] < -8) & (target["leaning"] > 8)
-        yield Finding("swapped", swapped, "Each side is spelled like the other side's language.")
+        yield Finding(
+            "swapped", swapped, "Each side is spelled like the other side's language.", weak=is_word
+        )
     if usable.any():
         yield _length_ratios(corpus, usable)
 
@@ -202,6 +214,13 @@ def _characters(corpus: Measured) -> Iterator[Finding]:
         corpus.having(Trait.GARBLED),
         "These look as if they were once read in a wrong encoding. Mend them at their source.",
         lambda _, text: "".join(GARBLED.findall(text)[:1]),
+    )
+    yield corpus.on_a_side(
+        "escaped characters",
+        corpus.having(Trait.ESCAPED),
+        "These hold HTML's spelling of a character, which a model would learn. Python's "
+        "html.unescape undoes it.",
+        lambda _, text: "".join(ESCAPED.findall(text)[:1]),
     )
     yield _stray_scripts(corpus)
     loose, composed = corpus.having(Trait.NOT_NFC), corpus.having(Trait.COMPOSED)

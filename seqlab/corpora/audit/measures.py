@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tqdm.auto import tqdm
 from xxhash import xxh3_64_intdigest
 
-from .characters import GARBLED, hidden_characters, mended, script_of, wording
+from .characters import ESCAPED, GARBLED, hidden_characters, mended, script_of, wording
 from ..sides import Sides
 
 # %% ../../../nbs/corpora/audit/measures.ipynb #66b5505b
@@ -31,6 +31,8 @@ class Trait(IntEnum):
     COMPOSED = 4  # in NFC, and would differ in NFD
     HIDDEN = 8
     GARBLED = 16
+    ESCAPED = 32
+    FEW_WORDS = 64
 
 
 _RECORD = np.dtype(
@@ -95,6 +97,10 @@ class Measures:
         text, words = " ".join(text.split()), wording(text)
         if not text:
             return 0, 0, 0, traits, 0, 0
+        if "&" in text and ESCAPED.search(text):
+            traits |= Trait.ESCAPED
+        if len(text) <= 30 and text.count(" ") < 2:
+            traits |= Trait.FEW_WORDS
         exact = xxh3_64_intdigest(text.encode())
         if not words:
             return len(text), exact, exact, traits | Trait.NO_WORDS, 0, 0

@@ -35,6 +35,18 @@ class Section(NamedTuple):
     action: str
     note: str
     examples: Sequence[Example]
+    confidence: str = "certain"
+
+    @property
+    def summary(self) -> str:
+        sure = "" if self.confidence == "certain" else f" ({self.confidence})"
+        return f"{counted(self.rows, 'row')}{sure}, {self.action} in cleaning"
+
+    @property
+    def pointer(self) -> list[str]:
+        """Where to find the rows that are not shown."""
+        more = self.rows - len(self.examples)
+        return [f'{more:,} more: see .findings("{self.check}"), or --findings in a terminal.'] * (more > 0)
 
 
 _WIDTH = 90
@@ -75,7 +87,7 @@ def as_plain_text(
     """The audit of `rows` rows, of which cleaning leaves `kept`."""
     lines = [f"Audited {counted(rows, 'row')} ({', '.join(names)}). Cleaning keeps {kept:,}.", *notes]
     for section in (section for section in sections if section.rows):
-        lines += ["", f"{section.check}: {counted(section.rows, 'row')}, {section.action} in cleaning"]
+        lines += ["", f"{section.check}: {section.summary}"]
         lines += [
             fill(each, 110, initial_indent="  ", subsequent_indent="  ") for each in section.note.split("\n")
         ]
@@ -86,6 +98,7 @@ def as_plain_text(
                 f"    {name}: {''.join(parts)}"
                 for name, parts in zip(names, _snippets(example, names), strict=True)
             ]
+        lines += [f"  {each}" for each in section.pointer]
     return "\n".join(
         visible(part).rstrip() for line in [*lines, "", *_passed(sections)] for part in line.split("\n")
     ).rstrip()
@@ -111,11 +124,13 @@ def as_page(
             for example in section.examples
         ]
         note = "".join(f"<div>{as_html(each)}</div>" for each in section.note.split("\n"))
+        more = "".join(map(as_html, section.pointer))
         parts.append(
             f'<details style="margin:8px 0"{" open" * (section.action == "dropped")}>'
             f'<summary style="cursor:pointer;display:list-item"><b>{as_html(section.check)}</b>: '
-            f"{counted(section.rows, 'row')}, {section.action} in cleaning</summary>"
-            f'<div style="margin-left:1.2em">{note}{table(["where", "", *names], examples)}</div></details>'
+            f"{section.summary}</summary>"
+            "<div "
+            f'style="margin-left:1.2em">{note}{table(["where", "", *names], examples)}{more}</div></details>'
         )
     parts += [f'<div style="opacity:.8">{as_html(passed)}</div>' for passed in _passed(sections)]
     return Html("".join(parts))

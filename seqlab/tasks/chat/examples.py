@@ -25,6 +25,7 @@ from ...batching.packing import restarted_positions
 from ...batching.rows import RowWriter
 from ...corpora.conversations import UNNAMED, stored_rows, unstored
 from ...corpora.formats.chat_messages import Conversation
+from ...display.html import visible
 from ...errors import InputError
 from ...inference.chat_format import ChatFormat
 from ...notices import counted
@@ -33,14 +34,14 @@ from ...objectives.chat_labels import PADDING, ROLE_SHIFT, TARGET, tag_tokens, t
 from ...training.report import DroppedRow, Report, TruncatedRow
 
 # %% ../../../nbs/tasks/chat/examples.ipynb #a645a539
-_IMAGES = "it has an image, and only text is trained on"
+_IMAGES = "it has an image, a sound or a video, and only text is trained on"
 
 
 def _shown(row: Conversation, most: int = 120) -> str:
     def words(message: dict[str, Any]) -> str:
         calls = [f"{call['function']['name']}(...)" for call in message.get("tool_calls", ())]
         text = " ".join([*message["content"].split(), *calls])
-        return text if len(text) <= most else f"{text[:most]}..."
+        return visible(text if len(text) <= most else f"{text[:most]}...")
 
     lines = [f"{message['role']}: {words(message)}" for message in row.messages[:8]]
     return "\n".join(lines + ["..."] * (len(row.messages) > 8))
@@ -144,7 +145,7 @@ class _Preparation:
         return {"kept": self._kept, "dropped": self._dropped, "remarks": remarks}
 
 # %% ../../../nbs/tasks/chat/examples.ipynb #b1b06fd9
-_RULES_VERSION = 1  # raise this whenever the same input would be labelled differently
+_RULES_VERSION = 2  # raise this whenever the same input would be labelled differently
 
 
 def _key(conversations: Dataset, chat: ChatFormat, *options: Any) -> str:
