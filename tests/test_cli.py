@@ -117,3 +117,22 @@ def test_a_packed_table_is_not_scored_as_text(tmp_path, capsys):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"en": "One", "yo": "Kan"}'))
     assert seqlab("score", tmp_path / "a.jsonl.gz", tmp_path / "b.txt") == 2
     assert "is a table" in capsys.readouterr().err
+
+
+def test_training_holds_out_a_book_for_validation(tiny_folder, tmp_path):
+    for code, words in {"en": "A dog", "de": "Ein Hund"}.items():
+        (tmp_path / code).mkdir()
+        for book, verses in {"MAT": 3, "MRK": 2}.items():
+            lines = [
+                f"\\id {book}",
+                "\\c 1",
+                "\\p",
+                *(f"\\v {verse + 1} {words}." for verse in range(verses)),
+            ]
+            (tmp_path / code / f"{book}.SFM").write_text("\n".join(lines), encoding="utf-8")
+    sides = [tmp_path / "en", tmp_path / "de"]
+    command = ["train", "translation", "--model", tiny_folder("t5"), "--src-lang", "en", "--tgt-lang", "de"]
+    command += ["--train", *sides, "--books", "NT,-MRK", "--valid", *sides, "--valid-books", "MRK"]
+    assert main([*map(str, command), "--steps", "1", "--output-dir", str(tmp_path / "run")]) == 0
+    run = sl.load_run(tmp_path / "run")
+    assert (run.history["rows"].tolist(), len(run.outputs)) == ([3], 2)

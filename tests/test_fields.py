@@ -1,6 +1,7 @@
 """What a record says beside its texts is honoured, refused or named."""
 
 import json
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -180,3 +181,16 @@ class TestPairs:
     def test_a_second_header_in_another_order_is_refused(self, tmp_path):
         with pytest.raises(sl.InputError, match="line 3, is a second header"):
             read(save(tmp_path / "a.csv", "en,sw\ndog,mbwa\nSW,EN\npaka,cat\n"))
+
+
+def test_a_column_added_to_a_readers_dataset_is_honoured_by_the_task(tiny_folder, said):
+    rows, languages = [("a", "b"), ("c", "d"), ("e", "f")], {"src_lang": "en", "tgt_lang": "de"}
+    for job, corpus in (
+        (partial(sl.Translation, **languages), sl.read_parallel(rows, **languages)),
+        (sl.Summarization, sl.read_summaries(rows)),
+    ):
+        task = job(tiny_folder("t5"), corpus.add_column("weight", [1, 0, 1]).add_column("note", ["x"] * 3))
+        assert sorted(next(task.updates(batch_tokens=999, seed=0, epoch=0)).lines) == [1, 3]
+        with pytest.raises(sl.InputError, match=r"line 2, has the weight .*remove_columns\('weight'\)"):
+            job(tiny_folder("t5"), corpus.add_column("weight", [1, 0.5, 1]))
+    assert said().count("left out 1 row") == said().count("not using the field 'note'") == 2

@@ -23,9 +23,10 @@ from .stand_ins import write_stand_ins
 _PROCESSES = multiprocessing.get_context("forkserver")
 _WITH_OTHER_CHECKOUT = """
 import json, pathlib, sys
-import benchmarks.speed.rows
 checkout, table, name, side, data, scale, quick = json.loads(sys.argv[1])
 sys.path.insert(0, checkout)
+import seqlab
+del sys.path[0]
 from benchmarks.speed.side import measure
 print(json.dumps(measure(table, name, side, pathlib.Path(data), scale, quick)))
 """

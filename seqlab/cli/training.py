@@ -13,13 +13,17 @@ from typing import Any
 
 import seqlab as sl
 from seqlab.cli.options import (
+    PAIRING,
     VOCABULARY,
     Commands,
     add_command,
     add_encoding,
+    add_pairing,
+    add_valid_split,
     add_vocabulary,
     given,
     name_or_position,
+    valid_split,
 )
 from ..errors import InputError
 from ..training.config import OPTIONS
@@ -67,14 +71,15 @@ def _train(task: Any, arguments: Namespace) -> int:
 def _translation(arguments: Namespace) -> Any:
     """Fine-tune a model on sentence pairs."""
 
-    def read(files: list[str]) -> Any:
+    def read(files: list[str], **choice: Any) -> Any:
         if len(files) > 2:
             raise InputError(f"A corpus is one table or two line-aligned files, not {len(files)} files.")
-        options = given(arguments, "src_lang", "tgt_lang", "columns", "paired_by", "encoding")
-        return sl.read_parallel(*files, **options)
+        options = given(arguments, "src_lang", "tgt_lang", "columns", "paired_by", *PAIRING)
+        return sl.read_parallel(*files, **options | choice)
 
     pairs = read(arguments.train)
-    valid = read(arguments.valid) if "valid" in arguments else None
+    held_out = {"books": getattr(arguments, "valid_books", None), "split": valid_split(arguments)}
+    valid = read(arguments.valid, **held_out) if "valid" in arguments else None
     options = given(arguments, "src_lang", "tgt_lang", *VOCABULARY, "prefix", "moses", "scored_rows")
     options |= given(arguments, "max_length", "max_target_length")
     related = dict(getattr(arguments, "related", ()))
@@ -97,6 +102,9 @@ def add_translation(jobs: Commands) -> None:
         help="the table's own names for the two sides",
     )
     parser.add_argument("--paired-by", choices=["line", "key"], help="for two files (default: as they look)")
+    add_pairing(parser)
+    add_valid_split(parser)
+    parser.add_argument("--valid-books", help="which books of --valid to read (default: all)")
     add_vocabulary(parser)
     parser.add_argument(
         "--related",

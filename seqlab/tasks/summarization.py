@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 from transformers import PreTrainedModel
 
+from ..corpora.fields import with_fields_honoured
 from ..corpora.sources import Source
 from ..corpora.summaries import read_summaries
 from ..errors import InputError
@@ -38,7 +39,7 @@ def _as_corpus(source: Source, columns: Sequence[str] | None) -> Dataset:
         )
     names = set(source.column_names) if isinstance(source, Dataset) else set()
     if {"document", "summary", "references", "line"} <= names and not (columns and set(columns) <= names):
-        return source
+        return with_fields_honoured(source, ["document", "summary", "references"])
     document, summary = columns or ("document", "summary")
     return read_summaries(source, document=document, summary=summary)
 

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from datasets import Dataset
 
+from ..corpora.fields import with_fields_honoured
 from ..corpora.parallel import read_parallel
 from ..corpora.sources import Source
 from ..errors import InputError, require_number
@@ -42,7 +43,7 @@ def _as_corpus(source: Source, columns: Any, keys: tuple[str, str]) -> Dataset:
     if isinstance(source, Dataset) and {"translation", "line"} <= set(source.column_names):
         sides = source.features["translation"]
         if isinstance(sides, Mapping) and all(key in sides for key in keys):
-            return source
+            return with_fields_honoured(source, ["translation"])
     named = None if columns is None else list(columns)
     return read_parallel(source, src_lang=keys[0], tgt_lang=keys[1], columns=named)
 
