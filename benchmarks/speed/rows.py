@@ -42,16 +42,16 @@ _SEQ2SEQ = "Seq2SeqTrainer"
 _NLLB = Row("Translation, NLLB-600M's shape", _SEQ2SEQ, 2, 56, 8, "nllb", lr=1e-4, memory_target=0.6)
 CPU_ROWS = {
     "translation": Row(
-        "Translation, t5-small", _SEQ2SEQ, 1.75, 576, 8, "translation", extra_sides=(DEFAULTS, BY_SOURCE)
+        "Translation, t5-small", _SEQ2SEQ, 1.75, 224, 8, "translation", extra_sides=(DEFAULTS, BY_SOURCE)
     ),
     "nllb": _NLLB,
     "nllb-trimmed": _trimmed(_NLLB, 4, (SEQLAB,)),
-    "summarisation": Row("Summarisation, t5-small", _SEQ2SEQ, 1.3, 400, 8, "summarisation"),
-    "small-bert": Row("Masked LM, 4 layers, 256 wide", "Trainer", 5, 8800, 32, "small-bert"),
-    "bert-base": Row("Masked LM, bert-base", "Trainer", 1.5, 576, 16, "bert-base", lr=5e-5),
-    "denoising": Row("Denoising, t5-small", _SEQ2SEQ, 1.3, 1000, 4, "denoising"),
-    "chat": Row("Chat, SmolLM2-135M", "TRL", 1.75, 130, 1, "chat", lr=1e-4),
-    "translating": Row("Translating with t5-small", "generate", 1.5, 2000, 64, "translating"),
+    "summarisation": Row("Summarisation, t5-small", _SEQ2SEQ, 1.3, 160, 8, "summarisation"),
+    "small-bert": Row("Masked LM, 4 layers, 256 wide", "Trainer", 5, 4400, 32, "small-bert"),
+    "bert-base": Row("Masked LM, bert-base", "Trainer", 1.5, 224, 16, "bert-base", lr=5e-5),
+    "denoising": Row("Denoising, t5-small", _SEQ2SEQ, 1.3, 460, 4, "denoising"),
+    "chat": Row("Chat, SmolLM2-135M", "TRL", 1.75, 54, 1, "chat", lr=1e-4),
+    "translating": Row("Translating with t5-small", "generate", 1.5, 1600, 64, "translating"),
 }
 
 
