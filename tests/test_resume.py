@@ -8,7 +8,7 @@ from tiny_tasks import assert_same_weights, interrupt_at, timeless, translation,
 
 import seqlab as sl
 from seqlab.runs import checkpoint as checkpoints
-from seqlab.training import recorder, snapshots
+from seqlab.training import snapshots
 
 CALL = {"steps": 12, "batch_tokens": 200, "eval_every": 4}
 
@@ -102,9 +102,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(new_task, assert_as_if
     assert "step-7 is damaged" in capsys.readouterr().err
 
 
-def test_checkpoints_are_also_taken_by_time(new_task, tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-    sl.train(new_task(valid=None), tmp_path, steps=3)
+def test_checkpoints_are_also_taken_by_time(new_task, tmp_path):
+    sl.train(new_task(valid=None), tmp_path, steps=3, checkpoint_minutes=0)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-2", "step-3"]
 
 

@@ -20,6 +20,7 @@ from transformers import GenerationConfig, MBartTokenizer, PreTrainedModel, PreT
 from ..errors import InputError, unknown_name
 from ..models.families import FAMILIES, family_of
 from ..models.loading import load_config, load_tokenizer
+from ..notices import notify
 from ..vocab.encoding import special_tokens
 from ..vocab.saving import save_tokenizer
 
@@ -124,27 +125,42 @@ def is_exported(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and Path(source, "model.bin").expanduser().is_file()
 
 
+def _engine(folder: Path, device: str | torch.device | None, token: str) -> Any:
+    library = _ctranslate2()
+    place = torch.device(device or ("cuda" if library.get_cuda_device_count() else "cpu"))
+    try:
+        engine = library.Translator(
+            os.fspath(folder),
+            place.type,
+            device_index=place.index or 0,
+            intra_threads=torch.get_num_threads(),
+        )
+        if place.type == "cuda":  # its CUDA libraries are loaded only by the first translation
+            engine.translate_batch([[token]], beam_size=1, max_decoding_length=1)
+    except (RuntimeError, ValueError) as error:
+        problem = f"CTranslate2 cannot load {folder} on {place}. It said: {error}"
+        if place.type != "cuda":
+            raise InputError(problem) from error
+        problem += "\nOn a GPU it needs the cuBLAS library of CUDA 12."
+        if device:
+            raise InputError(f"{problem} Install that, or pass device='cpu'.") from error
+        notify(f"{problem} Until that is installed, the model runs on the CPU.")
+        return _engine(folder, "cpu", token)
+    return engine
+
+
 class ExportedModel:
     """A folder that `export_model` wrote, loaded into CTranslate2."""
 
     def __init__(self, folder: str | os.PathLike[str], device: str | torch.device | None = None) -> None:
         folder = Path(folder).expanduser()
-        library, settings = _ctranslate2(), folder / _SETTINGS
+        settings = folder / _SETTINGS
         if not (settings / "generation_config.json").is_file():
             raise InputError(f"{folder} was not exported by seqlab. Export the original model again.")
         self.config, self.tokenizer = load_config(settings), load_tokenizer(settings)
         self.generation_config = GenerationConfig.from_pretrained(settings)
-        place = torch.device(device or ("cuda" if library.get_cuda_device_count() else "cpu"))
-        try:
-            self._engine = library.Translator(
-                os.fspath(folder),
-                place.type,
-                device_index=place.index or 0,
-                intra_threads=torch.get_num_threads(),
-            )
-        except (RuntimeError, ValueError) as error:
-            raise InputError(f"CTranslate2 cannot load {folder} on {place}. It said: {error}") from error
         self._tokens = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
+        self._engine = _engine(folder, device, self.tokenizer.eos_token)
         self._ids = {token: index for index, token in enumerate(self._tokens)}
 
     def _spelled(self, ids: Sequence[int]) -> list[str]:

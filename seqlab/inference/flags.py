@@ -29,7 +29,7 @@ def loops(output: str, source: str) -> bool:
 
 # %% ../../nbs/inference/flags.ipynb #13d077f3
 _MEANINGS = {
-    "source_cut": "lost all after token {limit}, the model's limit. Split long texts to keep it.",
+    "source_cut": "lost all after token {limit}, the length limit. Split long texts, or raise max_length.",
     "unknown_characters": "had characters that the model cannot read. sl.coverage lists them.",
     "hit_limit": "gave output that was cut at the length limit. Raise max_new_tokens, unless it loops.",
     "loops": "gave output that loops. Try num_beams=4 or no_repeat_ngram_size=6, or train for longer.",

@@ -18,6 +18,7 @@ from ..corpora.formats.chat_messages import Conversation
 from ..errors import InputError
 from .batch_size import pieces_for, texts_that_fit
 from .chat_format import ChatFormat
+from .decoding import clear_unused
 from .generate import Written, generating, generation_settings, position_limit
 from .loading import Dtype, Placement
 from ..models.loading import ModelSource, TokenizerSource, load_model
@@ -37,6 +38,7 @@ def reply_settings(model: PreTrainedModel, chat: ChatFormat, options: Mapping[st
     settings, own = generation_settings(model, dict(options)), model.generation_config
     settings.max_new_tokens = int(options.get("max_new_tokens") or own.max_new_tokens or _DEFAULT_NEW_TOKENS)
     settings.max_length, settings.pad_token_id, settings.use_cache = None, chat.pad, True
+    clear_unused(settings, keep=options)
     if "eos_token_id" not in options:
         settings.eos_token_id = chat.stops or None
     return settings

@@ -18,7 +18,7 @@ import torch
 from ..errors import InputError
 from .candidates import Inspection
 from .ctranslate2 import ExportedModel, export_model, is_exported
-from .generate import Generator, Rewritten, position_limit, stream
+from .generate import Generator, Rewritten, length_limit, position_limit, stream
 from .inspection import Inspector
 from .loading import Dtype, Placement, load_encoder_decoder, load_for_use
 from .reader import Reader, checked_texts
@@ -67,6 +67,7 @@ _LONGEST_SOURCE = 2048  # for a model with no limit of its own: attention grows 
 class Translator:
     """Translates with a model given by name, by folder or as an object, or with one that it has exported.
 
+    prefix, moses, max_length: how a text is prepared, and the most tokens read; by default as in training.
     dtype: "float32", "bfloat16" or "float16"; by default float32 on a CPU, and 16 bits where a GPU can.
     """
 
@@ -79,6 +80,7 @@ class Translator:
         tgt_lang: str | None = None,
         prefix: str | None = None,
         moses: bool | None = None,
+        max_length: int | None = None,
         device: str | torch.device | None = None,
         dtype: Dtype = None,
     ) -> None:
@@ -96,11 +98,14 @@ class Translator:
             self._model.config, self._tokenizer, *languages, prefix=prefix, moses=moses
         )
         apply_direction(self._model, self._tokenizer, self._direction)
+        most = position_limit(self._model.config, "source")
+        self._limit = length_limit(
+            "max_length", max_length, most, usage.get("max_length", most or _LONGEST_SOURCE)
+        )
 
     @property
     def _reader(self) -> Reader:
-        limit = position_limit(self._model.config, "source") or _LONGEST_SOURCE
-        return Reader(self._tokenizer, self._direction.prefix, limit, self._direction.moses)
+        return Reader(self._tokenizer, self._direction.prefix, self._limit, self._direction.moses)
 
     def _stream(
         self, texts: Iterable[str], total: int | None, *, batch_size: int | None = None, **options: Any
@@ -137,5 +142,5 @@ class Translator:
             model, _ = load_encoder_decoder(self._source, self._tokenizer)  # with no rounding
             model.generation_config = self._model.generation_config
         model.config = deepcopy(self._model.config)
-        remember_usage(model.config, "translation", asdict(self._direction))
+        remember_usage(model.config, "translation", asdict(self._direction) | {"max_length": self._limit})
         return export_model(model, self._tokenizer, folder, quantization)

@@ -6,8 +6,9 @@
 __all__ = ['claim', 'differences', 'check_all_agree']
 
 # %% ../../nbs/runs/resume.ipynb #f479240a
+import errno
 from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,30 @@ from filelock import FileLock, Timeout
 from ..distributed.comm import gather
 from ..distributed.processes import only_trainer
 from ..errors import InputError
+from ..notices import notify
 from .checkpoint import checkpoints_in, set_aside_damaged
-from .files import settle
+from .files import needing_room
+from .folders import settle
 from .run import RECORD, Run
 
 # %% ../../nbs/runs/resume.ipynb #e4085053
 _LEFT_BY_TOOLS = {".lock", f".{RECORD}.partial", ".ipynb_checkpoints", ".DS_Store", ".gitkeep"}
+
+
+def _lock(folder: Path) -> AbstractContextManager[object]:
+    marker = folder / ".lock"
+    try:
+        return FileLock(marker).acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"Another run is training in {folder}. Stop it, or choose another folder. If that run was "
+            f"killed, and this disk has no locks, delete {marker} and call again."
+        ) from None
+    except (OSError, NotImplementedError) as error:
+        if getattr(error, "errno", errno.ENOSYS) not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+    notify(f"The disk of {folder} has no locks. Make sure that no other run trains into this folder.")
+    return nullcontext()
 
 
 @contextmanager
@@ -36,13 +55,12 @@ def claim(folder: Path) -> Iterator[None]:
         raise InputError(
             f"{folder} holds other files, such as {others[0]!r}. Train into a new or empty folder."
         )
-    try:
-        held = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another run is training in {folder}. Stop it, or choose another folder.") from None
+    with needing_room(folder, "the run's lock", 0):
+        held = _lock(folder)
     with held, only_trainer():
-        settle(folder / "model")
-        set_aside_damaged(folder / "checkpoints")
+        with needing_room(folder, "the run's records", 0):
+            settle(folder / "model")
+            set_aside_damaged(folder / "checkpoints")
         yield
 
 # %% ../../nbs/runs/resume.ipynb #ca9b6706
@@ -56,13 +74,13 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any], may_change: C
     ]
 
 # %% ../../nbs/runs/resume.ipynb #0e9bbe75
-def check_all_agree(run: Run) -> None:
+def check_all_agree(run: Run, may_differ: Container[str] = ()) -> None:
     """Refuse processes that were called differently, or that do not see one folder."""
     newest = [each.name for each in checkpoints_in(run.folder / "checkpoints")[:1]]
     seen = {"the folder exists": run.folder.is_dir(), "newest checkpoint": newest}
     first, *others = gather(seen | run.task_description | run.settings)
     for rank, other in enumerate(others, 1):
-        if differing := [name for name in first if first[name] != other.get(name)]:
+        if differing := [name for name in first if first[name] != other.get(name) and name not in may_differ]:
             lines = (f"  {name}: {first[name]!r} and {other.get(name)!r}\n" for name in differing)
             raise InputError(
                 f"Processes 0 and {rank} differ:\n{''.join(lines)}All must make the same call, into a folder "

@@ -18,11 +18,13 @@ from ..corpora.fields import with_fields_honoured
 from ..corpora.sources import Source
 from ..corpora.summaries import read_summaries
 from ..errors import InputError
+from ..inference.decoding import clear_unused, require_savable
 from ..inference.generate import generation_settings, with_line_breaks
 from ..inference.loading import load_encoder_decoder
 from ..inference.summarizer import customary_prefix, longest_document
 from ..metrics.rouge import rouge
 from ..models.loading import ModelSource, TokenizerSource
+from ..models.usage import trained_usage
 from ..notices import counted
 from .pairs import Pair
 from .text_to_text import Part, TextToText
@@ -65,21 +67,20 @@ def _settle_generation(model: PreTrainedModel, asked: Mapping[str, Any]) -> tupl
     """Store in the model how it is to write. Gives those options, and notes on what was dropped."""
     stored = model.generation_config
     options = {"num_beams": 1} | {name: getattr(stored, name) for name in _INHERITED if getattr(stored, name)}
+    if trained_usage(model.config, "summarization"):  # what it stores was then asked for, and scored
+        options |= {name: getattr(stored, name) for name in _LENGTH_STEERING if getattr(stored, name)}
     dropped = [
         f"{name}={getattr(stored, name)}"
         for name, neutral in _LENGTH_STEERING.items()
-        if name not in asked and getattr(stored, name) not in (None, neutral)
+        if name not in options | dict(asked) and getattr(stored, name) not in (None, neutral)
     ]
     if asked.get("num_beams", options["num_beams"]) == 1:
-        options.pop("early_stopping", None)  # transformers refuses to save it without beams
+        for name in ("early_stopping", "length_penalty"):  # transformers refuses to save them without beams
+            options.pop(name, None)
     options |= asked
     settings = generation_settings(model, dict.fromkeys([*_LENGTH_STEERING, "early_stopping"]) | options)
-    try:
-        settings.validate(strict=True)
-    except ValueError as error:
-        raise InputError(
-            f"The model could not be saved with these options. Change generation=. {error}"
-        ) from None
+    clear_unused(settings, keep=asked)
+    require_savable(settings)
     model.generation_config = settings
     note = f"Dropped the model's stored {' and '.join(dropped)}, set for another corpus. See generation=."
     return options, [note] if dropped else []
@@ -100,6 +101,8 @@ class Summarization(TextToText):
     max_target_length: the most tokens in a summary; by default 512.
     scored_rows: how many validation rows are summarised for ROUGE, or None for all.
     generation: options of transformers' `generate`, such as `num_beams`, for validation and the saved model.
+
+    For a model that seqlab has trained, the prefix, the lengths and the decoding default to its own.
     """
 
     best_by = "mean-rouge"
@@ -126,10 +129,7 @@ class Summarization(TextToText):
         self.model, self.tokenizer = load_encoder_decoder(model, tokenizer)
         config = self.model.config
         longest = min(longest_document(config), _LONGEST_BY_DEFAULT)
-        limits = {
-            "source": self._limit("source", "max_length", max_length, longest),
-            "target": self._limit("target", "max_target_length", max_target_length),
-        }
+        limits = self._limits("summarization", max_length, max_target_length, longest)
         self._prefix = customary_prefix(config) if prefix is None else prefix
         self._parts = [Part("", train, dev, _read, self._prefix)]
         options, notes = _settle_generation(self.model, generation or {})
@@ -140,8 +140,8 @@ class Summarization(TextToText):
         self._encode(limits, added)
         self.model.generation_config = generation_settings(self.model, options)  # a limit asked for wins
         self._choose_scored(scored_rows, options)
-        self._publish(limits["source"])
-        self._remember("summarization", {"prefix": self._prefix, "max_length": limits["source"]})
+        self._publish()
+        self._remember("summarization", {"prefix": self._prefix})
 
     def _start_writing(self) -> list[str]:
         """Make the model begin as its labels do. One with language codes writes what it reads."""
@@ -151,10 +151,9 @@ class Summarization(TextToText):
         apply_direction(self.model, self.tokenizer, Direction(code, code, self._prefix, moses=False))
         return [f"The language is {code}. For another, pass a tokenizer= with its src_lang."] if code else []
 
-    def _publish(self, limit: int) -> None:
-        """Put the limit and the prefix where a user of plain transformers finds them."""
+    def _publish(self) -> None:
+        """Put the prefix where a user of plain transformers finds it."""
         config = self.model.config
-        self.tokenizer.model_max_length = limit
         published = getattr(config, "task_specific_params", None) or {}
         config.task_specific_params = published | {"summarization": {"prefix": self._prefix}}
 

@@ -28,14 +28,14 @@ from seqlab.inference.generate import (
     rewrite,
     source_side,
 )
-from ..models.usage import remember_usage
-from ..notices import counted
+from ..models.usage import recall_usage, remember_usage, trained_usage
+from ..notices import counted, notify
 from .mixing import joined, quotas, sampled_rows
 from .pairs import EncodedPairs, Pair, ReadPair, encode_pairs, read_pairs
 from .vocabulary import Vocabulary
 from ..text.preparation import prepare_text
 from ..training.task import Output, Task
-from ..vocab.embeddings import freeze_unsaved, require_rows
+from ..vocab.embeddings import freeze_unsaved, require_rows, rows_marked_in_use
 from ..vocab.languages import decoder_inputs
 
 # %% ../../nbs/tasks/text_to_text.ipynb #daa53fdf
@@ -75,8 +75,18 @@ class TextToText(Task):
         self.model, self.tokenizer, added = asked.fit(self.model, self.tokenizer, *texts)
         return added
 
-    def _limit(self, side: str, option: str, asked: int | None, default: int = _DEFAULT_LIMIT) -> int:
-        return length_limit(option, asked, position_limit(self.model.config, side), default)
+    def _limit(self, side: str, option: str, asked: int | None, default: int | None) -> int:
+        return length_limit(option, asked, position_limit(self.model.config, side), default or _DEFAULT_LIMIT)
+
+    def _limits(
+        self, job: str, source: int | None, target: int | None, usual: int = _DEFAULT_LIMIT
+    ) -> dict[str, int]:
+        """The most tokens of each side: as asked, or else as the model was trained, or else the usual."""
+        trained = trained_usage(self.model.config, job)
+        return {
+            "source": self._limit("source", "max_length", source, trained.get("max_length", usual)),
+            "target": self._limit("target", "max_target_length", target, trained.get("max_target_length")),
+        }
 
     def _encode_split(self, split: str, limits: dict[str, int]) -> tuple[EncodedPairs, Ints]:
         """The rows of all parts, and the number of the part that each is from."""
@@ -158,9 +168,20 @@ class TextToText(Task):
 
     def _remember(self, job: str, usage: dict[str, Any]) -> None:
         """Store in the model how it is to be used. This ends the constructor."""
-        config = self.model.config
+        config, limits = self.model.config, self.report.limits
+        usage = usage | {"max_length": limits["source"], "max_target_length": limits["target"]}
+        self._compare_with_first_release(job, usage)
         remember_usage(config, job, usage)
+        self.tokenizer.model_max_length = limits["source"]  # for plain transformers, with truncation=True
         self._own_settings = config.seqlab, deepcopy(self.model.generation_config)
+
+    def _compare_with_first_release(self, job: str, usage: Mapping[str, Any]) -> None:
+        """A model of the first release gives no defaults, so say where this task departs from it."""
+        earlier = recall_usage(self.model.config, job)
+        if "max_target_length" not in earlier and rows_marked_in_use(self.model):
+            for name in ("prefix", "moses", "max_length"):
+                if name in earlier and earlier[name] != usage[name]:
+                    notify(f"This model was trained with {name}={earlier[name]!r}, not with {usage[name]!r}.")
 
     def activate(self) -> None:
         usage, generation = self._own_settings

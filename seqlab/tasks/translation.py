@@ -20,9 +20,12 @@ from ..corpora.fields import with_fields_honoured
 from ..corpora.parallel import read_parallel
 from ..corpora.sources import Source
 from ..errors import InputError, require_number
+from ..inference.decoding import store_generation, undo_untrained_generation
 from ..inference.loading import load_encoder_decoder
 from ..metrics.translation import translation_scores
 from ..models.loading import ModelSource, TokenizerSource
+from ..models.usage import trained_usage
+from ..notices import notify
 from .pairs import Pair, read_pairs
 from .text_to_text import Part, TextToText
 from .vocabulary import Vocabulary
@@ -127,7 +130,9 @@ class Translation(TextToText):
     prefix, moses: text put before each source, and Moses punctuation; each defaults to the family's custom.
     max_length, max_target_length: the most tokens in a source (by default 512) and in a target (the same).
     scored_rows: how many validation rows of a direction are translated for chrF++ and BLEU, or None for all.
-    generation: options of transformers' `generate` for those translations, such as `num_beams`.
+    generation: options of transformers' `generate`, such as `num_beams`, for validation and the saved model.
+
+    For a model that seqlab has trained, the prefix, `moses`, the lengths and the decoding default to its own.
     """
 
     best_by = "chrf"
@@ -166,14 +171,9 @@ class Translation(TextToText):
         _check_reversed(parts)
         self.model, self.tokenizer = load_encoder_decoder(model, tokenizer)
         target_length = max_length if max_target_length is None else max_target_length
-        limits = {
-            "source": self._limit("source", "max_length", max_length),
-            "target": self._limit("target", "max_target_length", target_length),
-        }
-        self._directions = [
-            resolve_direction(self.model.config, self.tokenizer, *languages, prefix=text, moses=moses)
-            for languages, text in _by_direction("prefix", prefix, corpora).items()
-        ]
+        limits = self._limits("translation", max_length, target_length)
+        self._directions = self._resolve_directions(_by_direction("prefix", prefix, corpora), moses)
+        undo_untrained_generation(self.model)
         if not code_format(self.tokenizer):
             _check_told_apart(self._directions)
         self._parts = [
@@ -188,7 +188,43 @@ class Translation(TextToText):
             self.tokenizer = deepcopy(tokenizer)  # its languages are about to be set
         self._encode(limits, added)
         self._choose_scored(scored_rows, generation)
+        if unused := store_generation(self.model, generation or {}):
+            notify(f"{' and '.join(unused)} in generation= has no effect without num_beams or do_sample.")
+        self._publish()
         self._remember("translation", self._usage())
+
+    def _resolve_directions(
+        self, prefixes: Mapping[Languages, str | None], moses: bool | None
+    ) -> list[Direction]:
+        """Each direction, prepared as the model was trained wherever nothing else is asked."""
+        config = self.model.config
+        trained = trained_usage(config, "translation")
+        earlier = {
+            (each.get("src_lang"), each.get("tgt_lang")): each.get("prefix")
+            for each in trained.get("directions", [trained])
+        }
+        moses = trained.get("moses") if moses is None else moses
+        return [
+            resolve_direction(
+                config,
+                self.tokenizer,
+                *codes,
+                prefix=earlier.get(codes) if text is None else text,
+                moses=moses,
+            )
+            for codes, text in prefixes.items()
+        ]
+
+    def _publish(self) -> None:
+        """Put each prefix where a user of plain transformers finds it."""
+        config = self.model.config
+        prefixes = {
+            f"translation_{each.src_lang}_to_{each.tgt_lang}": {"prefix": each.prefix}
+            for each in self._directions
+            if each.prefix
+        }
+        if prefixes:
+            config.task_specific_params = (getattr(config, "task_specific_params", None) or {}) | prefixes
 
     @staticmethod
     def _part(languages: Languages, train: Source, valid: Source | None, columns: Any) -> Part:

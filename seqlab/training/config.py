@@ -128,6 +128,8 @@ class TrainConfig:
     )
     seed: int = _count(0, "default: 0", least=0, label="Seed", shapes_update=True)
     save_every: int | None = _count(None, "updates between checkpoints", may_change=True)
+    checkpoint_minutes: float = _number(10.0, "minutes between checkpoints (default: 10)", may_change=True)
+    keep_checkpoints: int = _count(2, "how many checkpoints to keep (default: 2)", may_change=True)
     eval_every: int | None = _count(
         None, "updates between validations", label="Validate every", may_change=True
     )

@@ -31,6 +31,7 @@ from ..runs.resume import check_all_agree, claim
 from ..runs.run import Run
 from .callbacks import Callback, CallbackList, Progress, guarded
 from .config import TrainConfig
+from .identity import FROZEN, INITIAL
 from .optimizers import Groups, OptimizerFactory
 from .preparation import on_the_host, take_weights, upcast
 from .progress import default_display
@@ -100,10 +101,7 @@ class _Loop:
                 return "stopped"
             if step >= settings.steps:
                 return "finished"
-            if (
-                settings.patience
-                and validations_since_best(self._run.validation_rows, task.best_by) >= settings.patience
-            ):
+            if settings.patience and validations_since_best(self._run) >= settings.patience:
                 return "early_stopped"
             if any_rank(stop.is_set()):
                 break
@@ -163,7 +161,8 @@ def _train_here(
             stack.enter_context(claim(path))
         barrier()
         run, settings, stored = open_run(task, path, config)
-        check_all_agree(run)  # and so all have read the folder before the first writes to it
+        # After this, all have read the folder, and the first may write. Each may draw other new weights.
+        check_all_agree(run, may_differ=(INITIAL, FROZEN))
         remember_initial_weights(task, lora=bool(settings.lora), copy=processes().num_processes == 1)
         train_step = stack.enter_context(train_step_for(task, settings))
         saver = stack.enter_context(BackgroundSaver(enabled=progress is None))
@@ -263,6 +262,8 @@ def train(
     report_to: Any = None,
     seed: int = 0,
     save_every: int | None = None,
+    checkpoint_minutes: float = 10.0,
+    keep_checkpoints: int = 2,
     eval_every: int | None = None,
     patience: int | None = None,
     progress: Progress | None = None,
@@ -284,7 +285,9 @@ def train(
     devices: how many GPUs of this machine to train on, or how many CPU processes if it has none.
     fsdp: whether several processes each hold only a slice of the model, instead of a copy.
     report_to: a tracker that Accelerate knows, such as "tensorboard", or a list of them.
-    save_every: updates between checkpoints. One is also taken every ten minutes, and at the end.
+    save_every, checkpoint_minutes: updates, and minutes, between checkpoints. One is also taken after the
+        first minute of a longer run, and at the end.
+    keep_checkpoints: how many of the newest checkpoints are kept.
     eval_every: updates between validations; by default a quarter of the run, from 10 to 1,000.
     patience: stop after this many validations in a row that do not improve.
     progress: called with each update's row of the history, before the next update starts.

@@ -18,6 +18,7 @@ import torch
 from ..distributed.comm import any_rank
 from ..models.loading import without_progress_bars
 from ..models.lora import save_merged
+from ..models.usage import mark_usage_trained
 from ..models.weights import changing_tensors, host_copy
 from ..notices import notify
 from ..runs.background import BackgroundSaver, worth_copying
@@ -28,17 +29,17 @@ from seqlab.runs.checkpoint import (
     optimizer_state,
     save_checkpoint,
 )
-from ..runs.files import as_json, flush_to_disk, needing_room, replacing, write_text
+from ..runs.files import as_json, flush_to_disk, needing_room, write_text
+from ..runs.folders import CARD, FORMAT, MODEL_RECORD, file_digests, replacing
 from ..runs.model_card import model_card
-from ..runs.run import FORMAT, HISTORY, MODEL_RECORD, RECORD, VALIDATION, Run
+from ..runs.run import HISTORY, RECORD, VALIDATION, Run
 from .step import TrainStep
 from .task import Output, Task
-from .validation import merit
 from ..vocab.embeddings import mark_rows_in_use
 from ..vocab.saving import save_tokenizer
 
 # %% ../../nbs/training/recorder.ipynb #c4c04fda
-_SECONDS_BETWEEN_CHECKPOINTS = 600
+_SECONDS_TO_FIRST_CHECKPOINT = 60
 _MEMORY_SETTINGS = "micro_batch_tokens", "gradient_checkpointing"
 
 
@@ -66,7 +67,7 @@ class Recorder:
 
     def __init__(self, run: Run, train_step: TrainStep, saver: BackgroundSaver) -> None:
         self.run, self.place, self._saver = run, TrainState(), saver
-        self._task, self._save_every = train_step.task, train_step.settings.save_every
+        self._task = train_step.task
         self._train_step, self._writes = train_step, train_step.strategy.rank == 0
         self._checkpoints, self._is_training = run.folder / "checkpoints", True
         self._saved_step, self._saved_at, self._settings = 0, monotonic(), train_step.settings
@@ -77,6 +78,7 @@ class Recorder:
         """Go on from the newest checkpoint of the `stored` run, if there is one."""
         run, found = self.run, checkpoints_in(self._checkpoints)
         mark_rows_in_use(self._task.model, len(self._task.tokenizer))
+        mark_usage_trained(self._task.model.config)
         if found and stored:
             model, step = self._train_step.whole_model, self._train_step.optimizer_step
             self.place = load_checkpoint(found[0], model, step.optimizer, step.scaler)
@@ -85,6 +87,8 @@ class Recorder:
             run.history_rows = [row for row in stored.history_rows if row["step"] <= self.place.step]
             run.validation_rows = [row for row in stored.validation_rows if row["step"] <= self.place.step]
             self._announce_resume(stored.settings["steps"])
+        elif stored:
+            notify(f"The run ended at update {stored.step:,}, before any checkpoint. It starts again from 0.")
         if run.settings.get("warmup_steps", 0) > run.settings["steps"]:
             notify("The warm-up is longer than the run, so the rate never reaches its peak.")
         if self._writes:
@@ -99,6 +103,11 @@ class Recorder:
             if step < steps
             else f"All {steps:,} updates are done."
         )
+        if not self.run.model_dir.exists() and any(row["step"] for row in self.run.validation_rows):
+            notify(
+                f"The best model so far is no longer in {self.run.model_dir}. The next one to be saved takes "
+                "its place, even if it is worse."
+            )
         if steps != steps_before:
             notify(
                 f"The run was planned for {steps_before:,} updates. It follows the schedule for {steps:,} "
@@ -133,8 +142,13 @@ class Recorder:
 
     def is_due(self, step: int) -> bool:
         """Whether a checkpoint follows update `step`. All processes agree, whatever their clocks say."""
-        is_planned = bool(self._save_every and step % self._save_every == 0)
-        return any_rank(is_planned or monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS)
+        settings, seconds = self._settings, monotonic() - self._saved_at
+        is_planned = bool(settings.save_every and step % settings.save_every == 0)
+        # A run that is half done after a minute is about to save anyway.
+        is_first = (
+            not self._saved_step and seconds > _SECONDS_TO_FIRST_CHECKPOINT and 2 * step < settings.steps
+        )
+        return any_rank(is_planned or is_first or seconds > 60 * settings.checkpoint_minutes)
 
     def _in_background(self, size: int) -> bool:
         """Wait for the last save, whose copy is then freed, and say how to make the next."""
@@ -142,14 +156,19 @@ class Recorder:
         goes_on = self._is_training and self.place.step < self._settings.steps
         return goes_on and self._saver.enabled and worth_copying(size)
 
+    def _held(self) -> dict[str, float]:
+        """The metrics of the saved model, unless it is from an update that the run is no longer to reach."""
+        held = self.run.metrics
+        return held if held.get("step", 0) <= self._settings.steps else {}
+
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
         self._train_step.strategy.collect()
         self.run.validation_rows.append(row)
         if not self._writes:
             return
         self._saver.wait()
-        held, best_by = self.run.metrics, self._task.best_by
-        if row["step"] and ("loss" not in held or merit(row, best_by) > merit(held, best_by)):
+        held = self._held()
+        if row["step"] and ("loss" not in held or self.run.merit(row) > self.run.merit(held)):
             # The row is logged after its model, or a run that was killed between them would never save it.
             self._save_model(row, outputs, then=partial(self._append, VALIDATION, row))
         else:
@@ -173,7 +192,7 @@ class Recorder:
         def write() -> None:
             # The logs first, or a power cut could leave a checkpoint whose updates are in no history.
             flush_to_disk(self.run.folder / log for log in (HISTORY, VALIDATION))
-            save_checkpoint(self._checkpoints, place, weights, state, scaler)
+            save_checkpoint(self._checkpoints, place, weights, state, scaler, self._settings.keep_checkpoints)
 
         self._saver.save(write, in_background=in_background)
 
@@ -182,10 +201,12 @@ class Recorder:
         self._is_training = False
         self.checkpoint()
         self._saver.wait()
-        held = self.run.metrics
+        held = self._held()
         if self._writes and self.place.step and "loss" not in held and held.get("step") != self.place.step:
             self._save_model({"step": self.place.step}, [])
         self.set_status(status)
+        for notice in self.run.notices if self._writes else ():
+            notify(notice)
 
     def _save_model(
         self, scores: dict[str, Any], outputs: Sequence[Output], then: Callable[[], object] = lambda: None
@@ -193,7 +214,7 @@ class Recorder:
         task, adapted = self._task, self._train_step.peft_model
         metrics = scores | {"train_loss": fmean(row["loss"] for row in self.run.history_rows[-10:])}
         record = {"format": FORMAT, "metrics": metrics, "outputs": [output._asdict() for output in outputs]}
-        texts = {MODEL_RECORD: as_json(record), "README.md": _card(task, self.run.settings, metrics)}
+        card = _card(task, self.run.settings, metrics)
         model, tokenizer = adapted or self._train_step.whole_model, task.tokenizer
         size = sum(weights.nbytes for weights in model.parameters())
         in_background = self._in_background(size)
@@ -207,8 +228,9 @@ class Recorder:
             with room, replacing(self.run.folder / "model") as folder, without_progress_bars():
                 save_merged(model, folder) if adapted else model.save_pretrained(folder)
                 save_tokenizer(tokenizer, folder, task.report.tokens_added[:200])
-                for name, text in texts.items():
-                    (folder / name).write_text(text, encoding="utf-8")
+                (folder / CARD).write_text(card, encoding="utf-8")
+                listed = as_json(record | {"files": file_digests(folder)})
+                (folder / MODEL_RECORD).write_text(listed, encoding="utf-8")
             then()
 
         self._saver.save(write, in_background=in_background)

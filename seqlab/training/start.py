@@ -10,48 +10,30 @@ import json
 import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from transformers import PreTrainedModel
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import InputError
-from ..models.weights import changing_tensors
-from ..runs.checkpoint import checkpoints_in
+from ..runs.checkpoint import checkpoints_in, step_of
 from ..runs.files import as_json
 from ..runs.resume import differences
-from ..runs.run import MODEL_RECORD, RECORD, Run, load_run
+from ..runs.run import RECORD, Run, load_run
 from .config import MAY_CHANGE, TrainConfig
-from .settings import Settings, resolve
+from .identity import CONFIG, FROZEN, INITIAL, describe_model, model_differences, note_start
+from .settings import Settings, automatic_choices, carried_over, resolve
 from .snapshots import restore_initial_weights
 from .task import Task
 
 # %% ../../nbs/training/start.ipynb #592c2155
 _BASE = "weights under LoRA"  # compared last, as the model must first be put back
-_MAY_CHANGE = {*MAY_CHANGE, "schedule_steps", _BASE}
+_MAY_CHANGE = {*MAY_CHANGE, "schedule_steps"}
+_COMPARED_APART = {"model", INITIAL, FROZEN, CONFIG, _BASE}
 
 
-def _origin(model: PreTrainedModel) -> str:
-    folder = Path(model.name_or_path)  # the rest of a path differs between machines
-    record = folder / MODEL_RECORD  # every run's model is in a folder called "model"
-    return folder.name + (f" {xxh3_64_hexdigest(record.read_bytes())}" if record.is_file() else "")
-
-
-def _describe(task: Task) -> dict[str, Any]:
-    shapes = [(name, *tensor.shape) for name, tensor in changing_tensors(task.model).items()]
-    pieces = task.tokenizer.convert_ids_to_tokens(list(range(len(task.tokenizer))))
-    model = {
-        "model": _origin(task.model),
-        "dropout": {name: rate for name, rate in vars(task.model.config).items() if "drop" in name and rate},
-        "trainable tensors": xxh3_64_hexdigest(repr(shapes).encode()),
-        "vocabulary size": len(task.tokenizer),
-        "tokenizer": xxh3_64_hexdigest(repr(pieces).encode()),
-    }
-    return {"task": type(task).__name__, **model, **task.describe()}
-
-
-def _check_same_call(stored: Run, new: Run, settings: Settings) -> None:
-    changed = differences(stored.task_description, new.task_description, _MAY_CHANGE)
+def _check_same_call(task: Task, stored: Run, new: Run, settings: Settings) -> None:
+    before, now = stored.task_description, new.task_description
+    changed = model_differences(task.model, before, now) + differences(before, now, _COMPARED_APART)
     changed += differences(stored.settings, new.settings, _MAY_CHANGE)
     if not changed and new.settings["schedule"] == "custom":
         other = (
@@ -62,8 +44,9 @@ def _check_same_call(stored: Run, new: Run, settings: Settings) -> None:
         if new.settings["steps"] == stored.settings["steps"] and (row := next(other, None)):
             now = settings.schedule(row["step"] - 1)
             changed = [f"schedule: gave {row['lr']!r} for update {row['step']}, now {now!r}"]
-    if settings.steps < stored.step:
-        changed.append(f"steps: {stored.step} are done, now {settings.steps} are asked for")
+    saved = max(map(step_of, checkpoints_in(stored.folder / "checkpoints")), default=0)
+    if settings.steps < saved:
+        changed.append(f"steps: {saved} are done, now {settings.steps} are asked for")
     if changed:
         raise InputError(
             f"{stored.folder} holds a run that was started differently:\n  " + "\n  ".join(changed) + "\n"
@@ -99,6 +82,18 @@ def _check_savable(task: Task) -> None:
             ) from error
 
 
+def _continue_record(stored: Run, run: Run) -> None:
+    """Keep what only the first call knew: its initial weights, and which settings the user had chosen."""
+    if INITIAL in stored.task_description:
+        run.task_description[INITIAL] = stored.task_description[INITIAL]
+    else:
+        del run.task_description[INITIAL]
+    if stored.automatic is not None:
+        run.automatic = {
+            name: value for name, value in (run.automatic or {}).items() if name in stored.automatic
+        }
+
+
 def open_run(task: Task, folder: Path, config: TrainConfig) -> tuple[Run, Settings, Run | None]:
     """The run that this call describes, its settings, and the run in `folder` that it continues, if any."""
     task.activate()
@@ -113,11 +108,20 @@ def open_run(task: Task, folder: Path, config: TrainConfig) -> tuple[Run, Settin
                 "or build a task from its model_dir and train that into a new folder."
             )
         restore_initial_weights(task)  # first, as default rates are derived from the weights
-    settings = resolve(task, config, stored.settings if stored else None)
-    as_stored = json.loads(as_json({"settings": settings.as_json(), "task": _describe(task)}))
-    run = Run(folder, "running", as_stored["settings"], as_stored["task"], task.best_by)
+    automatic = automatic_choices(task, config)
+    settings = resolve(task, config, carried_over(stored, automatic) if stored else None)
+    description = {
+        "task": type(task).__name__,
+        **describe_model(task, lora=bool(settings.lora)),
+        **task.describe(),
+    }
+    as_stored, description = (json.loads(as_json(each)) for each in (settings.as_json(), description))
+    run = Run(folder, "running", as_stored, description, task.best_by, lower_is_better=task.lower_is_better)
+    run.automatic = automatic
     if stored:
-        _check_same_call(stored, run, settings)
+        _check_same_call(task, stored, run, settings)
+        _continue_record(stored, run)
     if settings.lora:
         _check_base(task, run, stored)
+    note_start(task.model, description)
     return run, settings, stored

@@ -72,7 +72,8 @@ class Task(ABC):
     report: Report  # `report.valid` is set if, and only if, there is a validation corpus
     default_batch_tokens: int = 4096
     default_lr: float | None = None  # None: derive it from the weights
-    best_by: str = "loss"  # a loss is best when lowest, any other score when highest
+    best_by: str = "loss"  # the validation metric that chooses the saved model
+    lower_is_better: bool | None = None  # None: only for names such as "loss", "perplexity" and "ter"
     untrained_ids: Sequence[int] = ()  # old tokens whose rows must learn under LoRA, as added ones do
     scored_rows: int = 0  # how many validation rows `predict` writes an output for
 

@@ -31,7 +31,7 @@ from ...inference.responder import reply_settings, reply_to, write_replies
 from ...losses.cross_entropy import Loss
 from ...models.isolation import isolating_arguments, require_causal, why_not_isolated
 from ...models.loading import ModelSource, TokenizerSource, load_model
-from ...models.usage import remember_usage
+from ...models.usage import remember_usage, trained_usage
 from ...objectives.answers import Unclear
 from ...objectives.chat_labels import LOSS_RULES, ROLE_NAMES
 from .examples import ChatRows
@@ -75,6 +75,8 @@ class Chat(Task):
     scored_rows: how many validation rows get a reply, to be read beside the reference, or None for all.
     generation: options of transformers' `generate`, for those replies and for the saved model.
     cache: whether prepared rows are kept on disk for the next time.
+
+    For a model that seqlab has trained, the template, its options and `max_length` default to its own.
     """
 
     def __init__(
@@ -100,7 +102,12 @@ class Chat(Task):
         self.model, stock = load_model(model, AutoModelForCausalLM, tokenizer)
         require_causal(self.model)
         most = position_limit(self.model.config.get_text_config(), "target")
-        self._width = length_limit("max_length", max_length, most, _DEFAULT_LENGTH, least=2)
+        trained = trained_usage(self.model.config, "chat")
+        self._width = length_limit(
+            "max_length", max_length, most, trained.get("max_length", _DEFAULT_LENGTH), least=2
+        )
+        if template_options is None and template is None:
+            template_options = trained.get("template_options")
         added = self._set_template(stock, template, template_options or {})
         self._generation, self._too_long, self._loss = dict(generation or {}), too_long, loss
         reply_settings(self.model, self._chat, self._generation)
@@ -192,7 +199,9 @@ class Chat(Task):
             )
         settings = reply_settings(self.model, self._chat, self._generation)
         settings._from_model_config = False  # or transformers would take the stops from the config again
-        remember_usage(self.model.config, "chat", {"template_options": self._chat.options})
+        remember_usage(
+            self.model.config, "chat", {"template_options": self._chat.options, "max_length": self._width}
+        )
         self.model.generation_config = settings
         self._own_settings = self.model.config.seqlab, deepcopy(settings)
 
