@@ -21,7 +21,8 @@ setup(
     package_data={"seqlab": ["py.typed"]},
     install_requires=settings["requirements"].split(),
     extras_require={
-        extra: settings[f"{extra}_requirements"].split() for extra in ("ctranslate2", "dask", "dev")
+        extra: settings[f"{extra}_requirements"].split()
+        for extra in ("bitsandbytes", "ctranslate2", "dask", "dev")
     },
     entry_points={"console_scripts": settings["console_scripts"].split()},
 )

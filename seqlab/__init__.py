@@ -37,6 +37,7 @@ _MODULES = {
     "Side": "batching.batch",
     "Run": "runs.run",
     "load_run": "runs.run",
+    "estimate": "training.estimate",
     "find_lr": "training.lr_finder",
     "compare": "experiments.compare",
     "Translation": "tasks.translation",

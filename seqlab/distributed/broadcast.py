@@ -28,11 +28,28 @@ _ALIGNMENT = 64
 _Spans = list[tuple[int, int]]
 
 
+def _tensor_over(buffer: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Large tensors go the way of NumPy's arrays, so that all processes map one copy of a model."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_plain = (
+            type(value) is torch.Tensor and value.is_cpu and not (value.requires_grad or value.is_sparse)
+        )
+        if is_plain and value.nbytes >= 2**20 and value.is_contiguous():
+            content = pickle.PickleBuffer(value.view(-1).view(torch.uint8).numpy())
+            return _tensor_over, (content, value.dtype, value.shape)
+        return super().reducer_override(value)
+
+
 def pack(value: object, file: IO[bytes]) -> _Spans:
     """Write `value` to `file`, and give the places of its parts."""
     arrays: list[pickle.PickleBuffer] = []
     try:
-        cloudpickle.dump(value, file, protocol=5, buffer_callback=arrays.append)
+        _Pickler(file, protocol=5, buffer_callback=arrays.append).dump(value)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"The task and its options cannot be sent to other processes: {error}. Look for an open file, "

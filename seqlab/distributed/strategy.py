@@ -17,10 +17,9 @@ from torch import Tensor, nn
 
 from .buckets import GradientBuckets
 from .comm import any_rank_each, gather, in_lockstep
-from .fsdp import shard, sliced_like, whole
+from .fsdp import shard
 from .processes import own_accelerator
 from ..models.memory import assuming_free_memory, free_memory
-from ..models.weights import changing_tensors, shallow_copy
 
 # %% ../../nbs/distributed/strategy.ipynb #00686c55
 class Strategy:
@@ -35,15 +34,8 @@ class Strategy:
         self.rank, self.ranks = self.accelerator.process_index, self.accelerator.num_processes
         self.weights: list[nn.Parameter] = []  # those that train
 
-    def place(self, model: nn.Module) -> None:
-        """Move the user's model to where it stays during the run."""
-        model.to(self.device)
-
-    def model_to_train(self, model: Any) -> Any:
-        return model
-
-    def prepare(self, module: nn.Module) -> None:
-        """Take charge of `module`, whose forward pass gives the losses."""
+    def prepare(self, module: nn.Module, frozen: torch.dtype = torch.float32) -> None:
+        """Take charge of `module`, whose forward pass gives the losses. Its other weights become `frozen`."""
         self.weights = [each for each in module.parameters() if each.requires_grad]
 
     def in_lockstep(self) -> AbstractContextManager[None]:
@@ -80,12 +72,6 @@ class Strategy:
         """The block in which the model generates. Its value says whether each process may do so alone."""
         yield True
 
-    def collect(self) -> None:
-        """Bring the user's model up to date. Every process must call this."""
-
-    def spread(self) -> None:
-        """Train on from the weights in the user's model."""
-
 # %% ../../nbs/distributed/strategy.ipynb #48315f81
 class _Processes(Strategy):
     def sum(self, values: Tensor) -> Tensor:
@@ -97,11 +83,12 @@ class _Processes(Strategy):
 class DDP(_Processes):
     """A copy of the model in each process."""
 
-    def prepare(self, module: nn.Module) -> None:
+    def prepare(self, module: nn.Module, frozen: torch.dtype = torch.float32) -> None:
         super().prepare(module)
         with in_lockstep():  # a model from a config may have other random weights in each process
             for tensor in chain(module.parameters(), module.buffers()):
-                tensor.data.copy_(_from_first_rank(tensor.data))
+                if not torch.equal(first := _from_first_rank(tensor.data), tensor.data):
+                    tensor.data.copy_(first)  # only then, or the pages of a mapped file would be copied
         self._buckets = GradientBuckets(self.weights, self._stack)
 
     def exchanging(self) -> AbstractContextManager[None]:
@@ -125,7 +112,7 @@ class DDP(_Processes):
 
 
 def _from_first_rank(tensor: Tensor) -> Tensor:
-    dist.broadcast(tensor := tensor.contiguous(), src=0)
+    dist.broadcast(tensor := tensor.clone(memory_format=torch.contiguous_format), src=0)
     return tensor
 
 # %% ../../nbs/distributed/strategy.ipynb #59e8fab2
@@ -134,16 +121,11 @@ class FSDP(_Processes):
 
     is_sharded = True
 
-    def place(self, model: nn.Module) -> None:
-        model.to("cpu")
-
-    def model_to_train(self, model: Any) -> Any:
-        self._whole, self._sharded, self.loss_factor = model, shallow_copy(model), self.ranks
-        return self._sharded
-
-    def prepare(self, module: nn.Module) -> None:
+    def prepare(self, module: nn.Module, frozen: torch.dtype = torch.float32) -> None:
         with in_lockstep():
-            shard(module, self.accelerator)
+            shard(module, self.accelerator, frozen)
+        self.loss_factor = self.ranks
+        self._size = sum(each.numel() * each.element_size() for each in module.parameters())
         self._units: list[Any] = [each for each in module.modules() if hasattr(each, "unshard")]
         super().prepare(module)
 
@@ -156,9 +138,8 @@ class FSDP(_Processes):
 
     @contextmanager
     def generating(self) -> Iterator[bool]:
-        size = sum(each.nbytes for each in self._whole.parameters())
         free, (root, *layers) = min(gather(free_memory(self.device))), self._units
-        is_alone = free >= 2 * size
+        is_alone = free >= 2 * self._size
         with in_lockstep():
             for unit in self._units if is_alone else [root]:
                 unit.unshard()
@@ -171,19 +152,6 @@ class FSDP(_Processes):
             for layer in layers:
                 layer.set_reshard_after_forward(True)
             self.reshard()
-
-    def _both_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
-        sliced = changing_tensors(self._sharded)
-        return ((tensor, sliced[name]) for name, tensor in changing_tensors(self._whole).items())
-
-    def collect(self) -> None:
-        with in_lockstep():
-            for tensor, sliced in self._both_copies():
-                tensor.copy_(whole(sliced))
-
-    def spread(self) -> None:
-        for tensor, sliced in self._both_copies():
-            sliced.copy_(sliced_like(sliced, tensor))
 
 # %% ../../nbs/distributed/strategy.ipynb #b0a9943a
 def strategy_for(ranks: int, *, fsdp: bool) -> type[Strategy]:

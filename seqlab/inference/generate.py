@@ -30,7 +30,8 @@ from .greedy import greedy_search, may_drop_rows
 from .reader import Reader, Source, checked_texts
 from ..models.attention import without_cudnn_attention
 from ..models.families import family_of
-from ..models.precision import autocast
+from ..models.isolation import uses_flash
+from ..models.precision import autocast, automatic_precision, describe_device
 from ..vocab.encoding import decode_texts
 
 # %% ../../nbs/inference/generate.ipynb #69778dc1
@@ -122,6 +123,8 @@ def generating(model: PreTrainedModel, settings: Any) -> Iterator[None]:
     stored, was_training = model.generation_config, model.training
     model.eval().generation_config = settings
     precision, cache = _precision.get()
+    if precision == "fp32" and model.dtype == torch.float32 and uses_flash(model):  # which has no fp32
+        precision = automatic_precision(model.config, describe_device(model.device)).replace("fp32", "fp16")
     try:
         with without_cudnn_attention(), autocast(model.device, precision, cache=cache):
             yield

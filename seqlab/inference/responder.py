@@ -20,8 +20,9 @@ from .batch_size import pieces_for, texts_that_fit
 from .chat_format import ChatFormat
 from .decoding import clear_unused
 from .generate import Written, generating, generation_settings, position_limit
-from .loading import Dtype, Placement
-from ..models.loading import ModelSource, TokenizerSource, load_model
+from .loading import Placement
+from ..models.loading import ModelSource, TokenizerSource
+from ..models.origin import Dtype
 from ..models.usage import recall_usage
 from ..notices import counted, notify
 from ..objectives.answers import Unclear
@@ -153,6 +154,8 @@ class Responder:
     """Replies with a model given by name, by folder, by its run's folder or as an object.
 
     template_options: variables for the chat template, such as `enable_thinking`; by default as in training.
+    revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
+    quantize: "4bit" holds the linear layers in 4 bits, through bitsandbytes.
     dtype: "float32", "bfloat16" or "float16"; by default float32 on a CPU, and 16 bits where a GPU can.
     """
 
@@ -164,9 +167,14 @@ class Responder:
         template_options: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
         dtype: Dtype = None,
+        revision: str | None = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
-        placement = self._placement = Placement(model, device, dtype)
-        loaded, words = load_model(model, AutoModelForCausalLM, tokenizer, placement.dtype)
+        self._placement = Placement(
+            model, device, dtype, revision=revision, quantize=quantize, trust_remote_code=trust_remote_code
+        )
+        loaded, words = self._placement.load(model, AutoModelForCausalLM, tokenizer)
         if loaded.config.is_encoder_decoder or not loaded.can_generate():
             raise InputError(
                 f"Replies need a model loaded with AutoModelForCausalLM, not {type(loaded).__name__}."
@@ -178,7 +186,7 @@ class Responder:
             )
         if template_options is None:
             template_options = recall_usage(loaded.config, "chat").get("template_options", {})
-        self._model = loaded.to(placement.device) if placement.moves else loaded
+        self._model = loaded
         self._chat = ChatFormat(loaded, words, template_options or {})
 
     def reply(

@@ -13,9 +13,10 @@ import torch
 from transformers import PreTrainedConfig
 
 from .generate import length_limit, position_limit, rewrite
-from .loading import Dtype, Placement, load_for_use
+from .loading import Placement, load_for_use
 from ..models.families import family_of
 from ..models.loading import ModelSource, TokenizerSource
+from ..models.origin import Dtype
 from ..models.usage import recall_usage
 
 # %% ../../nbs/inference/summarizer.ipynb #9c4f4c99
@@ -35,6 +36,8 @@ class Summarizer:
     """Summarises with a model given by name, by folder or as an object.
 
     prefix, max_length: text put before each document, and the most tokens read; by default as in training.
+    revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
+    quantize: "4bit" holds the linear layers in 4 bits, through bitsandbytes.
     dtype: "float32", "bfloat16" or "float16"; by default float32 on a CPU, and 16 bits where a GPU can.
     """
 
@@ -47,8 +50,13 @@ class Summarizer:
         max_length: int | None = None,
         device: str | torch.device | None = None,
         dtype: Dtype = None,
+        revision: str | None = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
-        self._placement = Placement(model, device, dtype)
+        self._placement = Placement(
+            model, device, dtype, revision=revision, quantize=quantize, trust_remote_code=trust_remote_code
+        )
         self._model, self._tokenizer = load_for_use(model, tokenizer, self._placement)
         config = self._model.config
         self._prefix = customary_prefix(config) if prefix is None else prefix

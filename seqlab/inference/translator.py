@@ -9,7 +9,7 @@ __all__ = ['Translator']
 import os
 from collections.abc import Iterable, Iterator
 from copy import copy, deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,13 @@ from .candidates import Inspection
 from .ctranslate2 import ExportedModel, export_model, is_exported
 from .generate import Generator, Rewritten, length_limit, position_limit, stream
 from .inspection import Inspector
-from .loading import Dtype, Placement, load_encoder_decoder, load_for_use
+from .loading import Placement, load_encoder_decoder, load_for_use
 from .reader import Reader, checked_texts
 from ..models.families import family_of
+from ..models.frozen import is_quantized
 from ..models.loading import ModelSource, TokenizerSource
+from ..models.merging import Merge, has_adapters
+from ..models.origin import Dtype
 from ..models.usage import recall_usage, remember_usage
 from ..vocab.codes import code_format
 from ..vocab.languages import apply_direction, resolve_direction
@@ -50,13 +53,19 @@ def _trained_direction(
 
 
 def _load(
-    model: ModelSource, tokenizer: TokenizerSource | None, device: str | torch.device | None, dtype: Dtype
+    model: ModelSource,
+    tokenizer: TokenizerSource | None,
+    device: str | torch.device | None,
+    dtype: Dtype,
+    **options: Any,
 ) -> tuple[Any, Any, Placement]:
     if not is_exported(model):
-        placement = Placement(model, device, dtype)
+        placement = Placement(model, device, dtype, **options)
         return *load_for_use(model, tokenizer, placement), placement
-    if tokenizer is not None or dtype is not None:
-        raise InputError("An exported model has its own tokenizer and type. Leave out tokenizer= and dtype=.")
+    if tokenizer is not None or dtype is not None or options["quantize"]:
+        raise InputError(
+            "An exported model has its own tokenizer and type. Leave out tokenizer=, dtype= and quantize=."
+        )
     exported = ExportedModel(model, device)
     return exported, exported.tokenizer, Placement(model, "cpu", None)
 
@@ -68,6 +77,8 @@ class Translator:
     """Translates with a model given by name, by folder or as an object, or with one that it has exported.
 
     prefix, moses, max_length: how a text is prepared, and the most tokens read; by default as in training.
+    revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
+    quantize: "4bit" holds the linear layers in 4 bits, through bitsandbytes.
     dtype: "float32", "bfloat16" or "float16"; by default float32 on a CPU, and 16 bits where a GPU can.
     """
 
@@ -83,8 +94,19 @@ class Translator:
         max_length: int | None = None,
         device: str | torch.device | None = None,
         dtype: Dtype = None,
+        revision: str | None = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
-        self._model, self._tokenizer, self._placement = _load(model, tokenizer, device, dtype)
+        self._model, self._tokenizer, self._placement = _load(
+            model,
+            tokenizer,
+            device,
+            dtype,
+            revision=revision,
+            quantize=quantize,
+            trust_remote_code=trust_remote_code,
+        )
         self._source = model
         usage, has_codes = recall_usage(self._model.config, "translation"), bool(code_format(self._tokenizer))
         trained = _trained_direction(usage, src_lang, tgt_lang, has_codes=has_codes)
@@ -138,9 +160,14 @@ class Translator:
         if isinstance(self._model, ExportedModel):
             raise InputError("This model is an export already. Export the model that it was made from.")
         model = copy(self._model)
-        if model.dtype != torch.float32 and isinstance(self._source, str | os.PathLike):
-            model, _ = load_encoder_decoder(self._source, self._tokenizer)  # with no rounding
+        if isinstance(self._source, str | os.PathLike) and (
+            model.dtype != torch.float32 or is_quantized(model)
+        ):
+            unrounded = replace(self._placement.loading, dtype="float32")
+            model, _ = load_encoder_decoder(self._source, self._tokenizer, unrounded)
             model.generation_config = self._model.generation_config
+        elif has_adapters(model) or is_quantized(model):
+            model = Merge(model).whole()
         model.config = deepcopy(self._model.config)
         remember_usage(model.config, "translation", asdict(self._direction) | {"max_length": self._limit})
         return export_model(model, self._tokenizer, folder, quantization)

@@ -17,7 +17,7 @@ class Loss(NamedTuple):
 
     total: Tensor
     by_row: Tensor
-    correct: Tensor  # how many labels were the model's first guess
+    correct: Tensor  # how many labels had a higher logit than any other class
 
 
 def loss_from_logits(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Loss:
@@ -26,4 +26,6 @@ def loss_from_logits(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> 
         logits.float().flatten(end_dim=-2), labels.flatten(), reduction="none", label_smoothing=smoothing
     )
     by_row = losses.detach().view(len(labels), -1).sum(dim=1)
-    return Loss(losses.sum(), by_row, (logits.argmax(dim=-1) == labels).sum())
+    best = logits.detach().topk(min(2, logits.shape[-1]))
+    is_alone = (best.values[..., :1] > best.values[..., 1:]).all(dim=-1)
+    return Loss(losses.sum(), by_row, ((best.indices[..., 0] == labels) & is_alone).sum())

@@ -22,7 +22,7 @@ class _Slice(NamedTuple):
     softmax: Tensor  # within the slice, zero at the label, and times the slope of any cap
     slope: Tensor | None
     log_sum: Tensor
-    best: Tensor
+    rival: Tensor  # the highest logit that is not the label's
     chosen: Tensor  # the label's logit, or zero if it is in another slice
     total: Tensor | float
 
@@ -37,14 +37,17 @@ def _score(
         scores.mul_(cap)
     place = labels.clamp(0, len(table) - 1)[:, None]
     is_here = place == labels[:, None]
-    best, chosen = scores.amax(dim=1), scores.gather(1, place).where(is_here, 0)[:, 0]
+    at_place = scores.gather(1, place)
+    rival = scores.scatter_(1, place, at_place.where(~is_here, -torch.inf)).amax(dim=1)
+    scores.scatter_(1, place, at_place)
+    best, chosen = rival.maximum(at_place[:, 0]), at_place.where(is_here, 0)[:, 0]
     total = scores.sum(dim=1) if smoothed else 0.0
     torch.softmax(scores, dim=1, out=scores)
     log_sum = best - scores.amax(dim=1).log()
     scores.scatter_(1, place, scores.gather(1, place).where(~is_here, 0))
     if slope is not None:
         scores.mul_(slope)
-    return _Slice(rounded.copy_(scores), slope, log_sum, best, chosen, total)
+    return _Slice(rounded.copy_(scores), slope, log_sum, rival, chosen, total)
 
 
 _NARROWEST_SLICE = 2048
@@ -98,10 +101,10 @@ def _forward(
         if (room := room - softmax.numel() * softmax.element_size()) >= 0:
             kept.append(softmax)
         figures.append(rest)
-    log_sums, bests, chosen, totals = zip(*figures, strict=True)
+    log_sums, rivals, chosen, totals = zip(*figures, strict=True)
     log_sum, logit = torch.stack(log_sums).logsumexp(dim=0), torch.stack(chosen).sum(dim=0)
     losses = (log_sum - (1 - smoothing) * logit - smoothing * sum(totals) / len(weight)).where(counted, 0)
-    correct = counted & (logit >= torch.stack(bests).amax(dim=0))
+    correct = counted & (logit > torch.stack(rivals).amax(dim=0))
     shares, at_label = (torch.stack(log_sums) - log_sum).exp(), (logit - log_sum).expm1() + smoothing
     if cap:
         at_label = at_label * (1 - (logit / cap).square())

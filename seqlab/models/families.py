@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 class Family:
     """What sets one architecture apart."""
 
-    safe_in_fp16: bool = False  # its checkpoints were trained in fp16 or fp32
+    safe_in_fp16: bool = False  # its activations stay within fp16's range
     starts_from_last_label: bool = False  # the decoder's first input is the target's last token
     names_languages: bool = False  # a prefix such as "translate en to yo: " gives the direction
     summary_prefix: str = ""
@@ -62,8 +62,8 @@ FAMILIES = {
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "gpt2": Family(safe_in_fp16=True),
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
+    "llama": replace(_LLAMA, safe_in_fp16=True),
+    "mistral": replace(_LLAMA, safe_in_fp16=True),
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "phi3": _LLAMA,

@@ -7,14 +7,18 @@ __all__ = ['uses_flash', 'isolating_arguments', 'require_causal', 'why_not_isola
 
 # %% ../../nbs/models/isolation.ipynb #263fa42c
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import InputError
 from .attention import attention_of
+from .frozen import is_quantized
+from .layers import layers_of
+from .weights import shallow_copy
 
 # %% ../../nbs/models/isolation.ipynb #d275ce47
 def uses_flash(model: PreTrainedModel) -> bool:
@@ -50,6 +54,30 @@ def _logits(model: PreTrainedModel, inputs: Mapping[str, Any]) -> Tensor:
         model.train(was_training)
 
 
+_PROBE_VOCABULARY = 256
+
+
+def _kind(block: nn.Module) -> object:
+    return tuple(type(module) for module in block.modules()), getattr(block, "attention_type", None)
+
+
+def _first_layers(model: PreTrainedModel) -> PreTrainedModel:
+    """Of a model in 16 bits, a copy in fp32 with one block of each kind and a few tokens."""
+    if model.dtype == torch.float32 or is_quantized(model):
+        return model
+    model, types = shallow_copy(model), getattr(model.config.get_text_config(), "layer_types", None) or []
+    blocks, rows = set(layers_of(model)), len(model.get_input_embeddings().weight)
+    for module in list(model.modules()):
+        if isinstance(module, nn.ModuleList) and blocks.issuperset(module):
+            kinds = list(zip_longest(map(_kind, module), types[: len(module)]))
+            del module[1 + max(map(kinds.index, kinds), default=0) :]
+        if isinstance(module, nn.Embedding) and len(module.weight) == rows:
+            module.padding_idx = None
+    for weights in model.parameters():
+        weights.data = weights.data[:_PROBE_VOCABULARY] if weights.shape[:1] == (rows,) else weights.data
+    return nn.Module.float(model)
+
+
 def _probe_ids(model: PreTrainedModel) -> Tensor:
     """Two rows that differ in their first half, and share their second."""
     rows = len(model.get_input_embeddings().weight)
@@ -67,6 +95,7 @@ def require_causal(model: PreTrainedModel) -> None:
     if uses_flash(model) and torch.cuda.is_available():
         model.cuda()  # where training will put it, and the only place where it runs
     if not model.config.is_encoder_decoder and model.get_output_embeddings() is not None:
+        model = _first_layers(model)
         one, other = _logits(model, {"input_ids": _probe_ids(model).flip(1)})
         if not _gap(one[:_PROBE_TOKENS], other[:_PROBE_TOKENS]) > 1e-3 * _gap(one, other):
             return
@@ -79,9 +108,10 @@ def require_causal(model: PreTrainedModel) -> None:
 def why_not_isolated(model: PreTrainedModel) -> str | None:
     """Why examples cannot be packed for `model`, or None if they can."""
     # In new weights such a layer leaks too little for the probe to see.
-    for kind in getattr(model.config, "layer_types", None) or ():
+    for kind in getattr(model.config.get_text_config(), "layer_types", None) or ():
         if kind in ("conv", "mamba", "linear_attention"):
             return f"an example would see its neighbour through the {kind} layers"
+    model = _first_layers(model)
     ids, second = _probe_ids(model), slice(_PROBE_TOKENS, None)
     positions = torch.arange(_PROBE_TOKENS, device=model.device).repeat(2, 2)
     seeing = _logits(model, {"input_ids": ids})[:, second]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TrainState', 'as_bytes', 'step_of', 'checkpoints_in', 'optimizer_state', 'save_checkpoint', 'set_aside_damaged',
-           'load_weights', 'load_checkpoint']
+           'mapped_weights', 'load_weights', 'load_checkpoint']
 
 # %% ../../nbs/runs/checkpoint.ipynb #d4bd0976
 import hashlib
@@ -22,12 +22,14 @@ from torch import nn
 from torch.optim import Optimizer
 from xxhash import xxh3_64
 
-from ..distributed.fsdp import sliced_like, whole
+from ..distributed.comm import barrier
+from ..distributed.fsdp import save_sharded, sliced_like
+from ..distributed.processes import processes
 from ..errors import InputError
-from ..models.weights import changing_tensors
+from ..models.weights import changing_tensors, release_pages
 from ..notices import notify
 from .files import as_json, flush_to_disk, needing_room, read_versioned
-from .folders import delete_files, free_name, replacing
+from .folders import delete_files, delete_folder, free_name, replacing
 
 # %% ../../nbs/runs/checkpoint.ipynb #539ccfc1
 _FORMAT = 1
@@ -65,15 +67,14 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(found, key=step_of, reverse=True)
 
 # %% ../../nbs/runs/checkpoint.ipynb #c09d2e51
-def optimizer_state(optimizer: Optimizer, *, keep: bool = True) -> dict[str, Any]:
-    """The state in whole tensors. All processes of a sharded run must call this, and one should `keep` it."""
-    state = {}
-    for index, values in optimizer.state_dict()["state"].items():
-        for key, value in values.items():
-            gathered = whole(value)
-            if keep:
-                state[f"{index}.{key}"] = gathered if gathered is value else gathered.cpu()
-    return state
+def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+    """The state of each weight, under keys such as "3.exp_avg"."""
+    return {
+        f"{index}.{key}": value.clone() if key.startswith("qmap") else value  # bitsandbytes shares those
+        for index, values in optimizer.state_dict()["state"].items()
+        for outer, inner in values.items()
+        for key, value in (inner if isinstance(inner, dict) else {outer: inner}).items()
+    }
 
 
 def _record_digest(record: Mapping[str, Any]) -> str:
@@ -103,6 +104,17 @@ def _delete(checkpoint: Path) -> None:
     notify(f"The checkpoint {checkpoint.name} is no longer needed. What you put there is now in {kept}.")
 
 
+def _joined_slices(contents: Mapping[str, Mapping[str, torch.Tensor]], scratch: Path) -> dict[str, Path]:
+    if processes().is_main_process:
+        delete_folder(scratch)  # a killed run's
+    barrier()
+    return {
+        name: save_sharded(content, scratch / Path(name).stem)
+        for name, content in contents.items()
+        if content
+    }
+
+
 def save_checkpoint(
     folder: Path,
     place: TrainState,
@@ -110,25 +122,41 @@ def save_checkpoint(
     state: Mapping[str, Any],
     scaler: Mapping[str, Any] | None = None,
     keep: int = 2,
+    *,
+    sharded: bool = False,
 ) -> None:
-    """Add a checkpoint with `weights` and the optimizer's `state` to `folder`, and `keep` only the newest."""
+    """Add a checkpoint with `weights` and the optimizer's `state` to `folder`, and `keep` only the newest.
+
+    If the tensors are `sharded`, every process must call this.
+    """
     tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
     contents = {_WEIGHTS: weights, _OPTIMIZER: tensors}
-    size = sum(tensor.nbytes for content in contents.values() for tensor in content.values())
-    newest = folder / f"step-{place.step}"
-    with (
-        needing_room(folder.parent, f"the checkpoint of update {place.step:,}", size),
-        replacing(newest) as partial,
-    ):
-        record = {
-            "format": _FORMAT,
-            "place": place._asdict(),
-            "optimizer": {key: value for key, value in state.items() if key not in tensors},
-            "scaler": scaler,
-            "digests": {name: _write_tensors(content, partial / name) for name, content in contents.items()},
-        }
-        record["digest"] = _record_digest(record)
-        (partial / "state.json").write_text(as_json(record), encoding="utf-8")
+    size = sum(
+        each.numel() * each.element_size() for content in contents.values() for each in content.values()
+    )
+    newest, scratch = folder / f"step-{place.step}", folder / ".slices"
+    with needing_room(folder.parent, f"the checkpoint of update {place.step:,}", size):
+        joined = _joined_slices(contents, scratch) if sharded else {}
+        if sharded and not processes().is_main_process:
+            return
+        with replacing(newest) as partial:
+            digests = {
+                name: _digest(joined[name].rename(partial / name))
+                if name in joined
+                else _write_tensors(content, partial / name)
+                for name, content in contents.items()
+            }
+            others = {key: value for key, value in state.items() if key not in tensors}
+            record = {
+                "format": _FORMAT,
+                "place": place._asdict(),
+                "optimizer": others,
+                "scaler": scaler,
+                "digests": digests,
+            }
+            record["digest"] = _record_digest(record)
+            (partial / "state.json").write_text(as_json(record), encoding="utf-8")
+        delete_folder(scratch)
     for old in checkpoints_in(folder)[keep:]:
         flush_to_disk(newest.iterdir())
         _delete(old)
@@ -157,10 +185,16 @@ def set_aside_damaged(folder: Path) -> None:
         notify(f"The checkpoint {checkpoint.name} is damaged, so an earlier one is used. It is now {aside}.")
 
 
+def mapped_weights(checkpoint: Path) -> dict[str, torch.Tensor]:
+    """The trained tensors by name, mapped from their file."""
+    return load_file(checkpoint / _WEIGHTS)
+
+
 def load_weights(checkpoint: Path, model: nn.Module) -> None:
-    with safe_open(checkpoint / _WEIGHTS, "pt") as weights:
-        for name, tensor in changing_tensors(model).items():
-            tensor.copy_(weights.get_tensor(name))
+    weights = mapped_weights(checkpoint)
+    for name, tensor in changing_tensors(model).items():
+        tensor.copy_(sliced_like(tensor, weights[name]))
+        release_pages(weights[name])
 
 
 def load_checkpoint(

@@ -65,6 +65,7 @@ class Run:
     history_rows, validation_rows: `history` and `validation` as lists of dicts, which grow during training.
     lower_is_better: whether the lowest value of `best_by` is the best.
     automatic: the settings that were left to seqlab, as it chose them for the last device.
+    estimate: what `sl.estimate` gave as this call began. It is not stored.
     """
 
     folder: Path
@@ -76,6 +77,7 @@ class Run:
     validation_rows: list[dict[str, Any]] = field(default_factory=list)
     lower_is_better: bool | None = None
     automatic: dict[str, Any] | None = None
+    estimate: Any = None
 
     def __post_init__(self) -> None:
         if self.lower_is_better is None:

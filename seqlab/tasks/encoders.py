@@ -22,12 +22,19 @@ from transformers import (
 
 from ..errors import InputError
 from ..models.loading import ModelSource, load_config, load_model
+from ..models.origin import IN_FP32, Loading
 
 # %% ../../nbs/tasks/encoders.ipynb #7d861093
-def encoder_config(model: ModelSource | PreTrainedConfig) -> PreTrainedConfig:
+def encoder_config(model: ModelSource | PreTrainedConfig, loading: Loading = IN_FP32) -> PreTrainedConfig:
     """The config of `model`, which must be an encoder that can fill masks."""
-    config = load_config(model) if isinstance(model, str | os.PathLike) else getattr(model, "config", model)
-    known = type(config) in MODEL_FOR_MASKED_LM_MAPPING
+    config = (
+        load_config(model, loading)
+        if isinstance(model, str | os.PathLike)
+        else getattr(model, "config", model)
+    )
+    known = type(config) in MODEL_FOR_MASKED_LM_MAPPING or "AutoModelForMaskedLM" in getattr(
+        config, "auto_map", {}
+    )
     if not known or config.is_encoder_decoder or getattr(config, "is_decoder", False):
         raise InputError(
             "Masked language modelling needs an encoder such as BERT, RoBERTa, XLM-R or ModernBERT, or the "
@@ -78,6 +85,7 @@ def load_encoder(
     *,
     next_sentence: bool,
     seed: int,
+    loading: Loading = IN_FP32,
 ) -> PreTrainedModel:
     """`model` with its weights, which are new if it is a config."""
     auto_class = AutoModelForPreTraining if next_sentence else AutoModelForMaskedLM
@@ -85,7 +93,7 @@ def load_encoder(
         torch.default_generator.manual_seed(int(seed))
         if isinstance(model, PreTrainedConfig):
             return auto_class.from_config(_fitted(model, tokenizer), dtype=torch.float32).eval()
-        return load_model(model, auto_class, tokenizer)[0]
+        return load_model(model, auto_class, tokenizer, loading)[0]
 
 
 def pretraining_lr(model: PreTrainedModel) -> float:

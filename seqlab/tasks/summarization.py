@@ -24,6 +24,7 @@ from ..inference.loading import load_encoder_decoder
 from ..inference.summarizer import customary_prefix, longest_document
 from ..metrics.rouge import rouge
 from ..models.loading import ModelSource, TokenizerSource
+from ..models.origin import Dtype, Loading
 from ..models.usage import trained_usage
 from ..notices import counted
 from .pairs import Pair
@@ -99,6 +100,9 @@ class Summarization(TextToText):
     prefix: text put before each document; by default "summarize: " for T5, and none for other families.
     max_length: the most tokens in a document; by default what the model was built for, up to 4,096.
     max_target_length: the most tokens in a summary; by default 512.
+    revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
+    dtype: the type in which a named model is loaded; by default the checkpoint's own.
+    quantize: "4bit" is then the default of `sl.train`.
     scored_rows: how many validation rows are summarised for ROUGE, or None for all.
     generation: options of transformers' `generate`, such as `num_beams`, for validation and the saved model.
 
@@ -123,10 +127,15 @@ class Summarization(TextToText):
         max_target_length: int | None = None,
         scored_rows: int | None = 200,
         generation: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+        dtype: Dtype = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
+        loading = Loading(revision, dtype, quantize, trust_remote_code)
         train = _as_corpus(summaries, columns)
         dev = None if valid is None else _as_corpus(valid, columns)
-        self.model, self.tokenizer = load_encoder_decoder(model, tokenizer)
+        self.model, self.tokenizer = load_encoder_decoder(model, tokenizer, loading)
         config = self.model.config
         longest = min(longest_document(config), _LONGEST_BY_DEFAULT)
         limits = self._limits("summarization", max_length, max_target_length, longest)
@@ -142,6 +151,7 @@ class Summarization(TextToText):
         self._choose_scored(scored_rows, options)
         self._publish()
         self._remember("summarization", {"prefix": self._prefix})
+        self._defer(model)
 
     def _start_writing(self) -> list[str]:
         """Make the model begin as its labels do. One with language codes writes what it reads."""
@@ -158,7 +168,7 @@ class Summarization(TextToText):
         config.task_specific_params = published | {"summarization": {"prefix": self._prefix}}
 
     def predict(self, rows: Sequence[int]) -> list[Output]:
-        config = self.model.config
+        config = self.current_model.config
         return [
             output._replace(references=[with_line_breaks(config, each) for each in output.references])
             for output in super().predict(rows)

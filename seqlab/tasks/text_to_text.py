@@ -34,7 +34,8 @@ from .mixing import joined, quotas, sampled_rows
 from .pairs import EncodedPairs, Pair, ReadPair, encode_pairs, read_pairs
 from .vocabulary import Vocabulary
 from ..text.preparation import prepare_text
-from ..training.task import Output, Task
+from ..training.lazy import LazyTask
+from ..training.task import Output
 from ..vocab.embeddings import freeze_unsaved, require_rows, rows_marked_in_use
 from ..vocab.languages import decoder_inputs
 
@@ -52,7 +53,7 @@ class Part(NamedTuple):
     prefix: str
 
 
-class TextToText(Task):
+class TextToText(LazyTask):
     """What `Translation` and `Summarization` share."""
 
     _parts: Sequence[Part]
@@ -185,15 +186,18 @@ class TextToText(Task):
 
     def activate(self) -> None:
         usage, generation = self._own_settings
-        if self.model.config.seqlab is not usage:
-            self.model.config.seqlab, self.model.generation_config = usage, deepcopy(generation)
-            self.model.config.decoder_start_token_id = generation.decoder_start_token_id
+        if self.current_model.config.seqlab is not usage:
+            self.current_model.config.seqlab, self.current_model.generation_config = (
+                usage,
+                deepcopy(generation),
+            )
+            self.current_model.config.decoder_start_token_id = generation.decoder_start_token_id
 
     def _batch(self, pairs: EncodedPairs, rows: Ints, parts: Ints | None = None) -> Batch:
         padded = pairs.sides["source"].padded(rows, self.tokenizer.pad_token_id)
-        source = source_side(self.model.config, *padded)
+        source = source_side(self.current_model.config, *padded)
         labels, lengths = pairs.sides["target"].padded(rows, NO_LOSS)
-        shifted = decoder_inputs(self.model, labels).astype(np.int64)
+        shifted = decoder_inputs(self.current_model, labels).astype(np.int64)
         target = Side(lengths, {"labels": labels, "decoder_input_ids": shifted})
         names = np.array([part.name for part in self._parts])
         groups = None if parts is None or len(names) == 1 else names[parts[rows]]
@@ -225,7 +229,7 @@ class TextToText(Task):
             sources = [self._valid.sides["source"][row] for row in own]
             self._turn_to(part)
             try:
-                written += generate(self.model, self.tokenizer, sources, **self._generation)
+                written += generate(self.current_model, self.tokenizer, sources, **self._generation)
             finally:
                 self._turn_to(0)  # the model is saved as it stands
         # References are prepared as the labels were, or the model would be blamed for seqlab's own changes.
@@ -244,7 +248,7 @@ class TextToText(Task):
         self.activate()
         reading: dict[str, Any] = {"prefix": self._parts[0].prefix, "moses": self._moses}
         reading["limit"] = self.report.limits["source"]
-        return rewrite(self.model, self.tokenizer, [text], self._asked_generation, **reading)[0]
+        return rewrite(self.current_model, self.tokenizer, [text], self._asked_generation, **reading)[0]
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -24,6 +24,7 @@ from ..inference.decoding import store_generation, undo_untrained_generation
 from ..inference.loading import load_encoder_decoder
 from ..metrics.translation import translation_scores
 from ..models.loading import ModelSource, TokenizerSource
+from ..models.origin import Dtype, Loading
 from ..models.usage import trained_usage
 from ..notices import notify
 from .pairs import Pair, read_pairs
@@ -129,6 +130,9 @@ class Translation(TextToText):
     temperature: above 1, small directions are drawn more often than their share.
     prefix, moses: text put before each source, and Moses punctuation; each defaults to the family's custom.
     max_length, max_target_length: the most tokens in a source (by default 512) and in a target (the same).
+    revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
+    dtype: the type in which a named model is loaded; by default the checkpoint's own.
+    quantize: "4bit" is then the default of `sl.train`.
     scored_rows: how many validation rows of a direction are translated for chrF++ and BLEU, or None for all.
     generation: options of transformers' `generate`, such as `num_beams`, for validation and the saved model.
 
@@ -158,7 +162,12 @@ class Translation(TextToText):
         max_target_length: int | None = None,
         scored_rows: int | None = 500,
         generation: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+        dtype: Dtype = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
+        loading = Loading(revision, dtype, quantize, trust_remote_code)
         corpora = _corpora(pairs, src_lang, tgt_lang, columns)
         vocabulary = Vocabulary(extend, subwords, trim, list(chain(*corpora)), related)
         require_number("temperature", temperature)
@@ -169,7 +178,7 @@ class Translation(TextToText):
         dev, sides = _by_direction("valid", valid, corpora), _by_direction("columns", columns, corpora)
         parts = {each: self._part(each, corpora[each], dev[each], sides[each]) for each in corpora}
         _check_reversed(parts)
-        self.model, self.tokenizer = load_encoder_decoder(model, tokenizer)
+        self.model, self.tokenizer = load_encoder_decoder(model, tokenizer, loading)
         target_length = max_length if max_target_length is None else max_target_length
         limits = self._limits("translation", max_length, target_length)
         self._directions = self._resolve_directions(_by_direction("prefix", prefix, corpora), moses)
@@ -192,6 +201,7 @@ class Translation(TextToText):
             notify(f"{' and '.join(unused)} in generation= has no effect without num_beams or do_sample.")
         self._publish()
         self._remember("translation", self._usage())
+        self._defer(model)
 
     def _resolve_directions(
         self, prefixes: Mapping[Languages, str | None], moses: bool | None
@@ -239,7 +249,7 @@ class Translation(TextToText):
         return first | {"directions": every} if others else first
 
     def _turn_to(self, part: int) -> None:
-        apply_direction(self.model, self.tokenizer, self._directions[part])
+        apply_direction(self.current_model, self.tokenizer, self._directions[part])
 
     def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
         """chrF++ and BLEU. Of several directions, those of each, and their means."""

@@ -82,7 +82,7 @@ class TrainConfig:
         None, "steps, or a ratio (default: 0.1)", parse=_steps_or_ratio, label="Warm-up", may_change=True
     )
     optimizer: str | Callable[..., Any] = _choice(
-        ["adamw", "adafactor", "rms-adamw"], label="Optimizer", shapes_update=True
+        ["adamw", "adamw-8bit", "adafactor", "rms-adamw"], label="Optimizer", shapes_update=True
     )
     weight_decay: float = _number(0.0, "default: 0", shapes_update=True)
     groups: Mapping[str, Mapping[str, float]] | None = _option(None)
@@ -115,6 +115,10 @@ class TrainConfig:
     lora: Any = _option(
         None, "train adapters (default rank: 16)", check=_check_lora, label="LoRA rank", shapes_update=True
     )
+    quantize: str | None = _option(
+        None, "4bit: hold a LoRA run's frozen weights in 4 bits", str, choices=["4bit"], shapes_update=True
+    )
+    merge: bool = _option(True, "end a LoRA run by merging its adapter (default: on)", bool, may_change=True)
     devices: int | None = _count(
         None, "GPUs of this machine to train on, or CPU processes (default: 1)", stored=False
     )
@@ -153,8 +157,9 @@ def _check(config: TrainConfig) -> None:
         is_own = callable(value) and "Callable" in str(each.type)
         if option.choices and not is_own and value not in option.choices:
             raise unknown_name(name, value, option.choices)
-    if config.fsdp and config.optimizer == "adafactor":
-        raise InputError("Adafactor needs whole matrices, which fsdp=True slices. Use adamw or rms-adamw.")
+    if config.fsdp and config.optimizer in ("adafactor", "adamw-8bit"):
+        name = "Adafactor" if config.optimizer == "adafactor" else "8-bit AdamW"
+        raise InputError(f"{name} needs whole matrices, which fsdp=True slices. Use adamw or rms-adamw.")
     if config.steps and config.epochs:
         raise InputError("Give steps= or epochs=, not both.")
     if callable(config.schedule) and (config.lr is not None or config.warmup is not None):

@@ -31,12 +31,15 @@ from ..runs.resume import check_all_agree, claim
 from ..runs.run import Run
 from .callbacks import Callback, CallbackList, Progress, guarded
 from .config import TrainConfig
+from .estimate import require_room
 from .identity import FROZEN, INITIAL
+from .lazy import on_initial_model
 from .optimizers import Groups, OptimizerFactory
-from .preparation import on_the_host, take_weights, upcast
+from .preparation import hand_back, on_the_host, take_weights
 from .progress import default_display
 from .recorder import Recorder
 from .relay import train_in_processes
+from .settings import Settings
 from .snapshots import remember_initial_weights
 from .start import open_run
 from .step import TrainStep, endless_updates, train_step_for
@@ -146,6 +149,11 @@ class _Loop:
             self._progress(row)
 
 # %% ../../nbs/training/loop.ipynb #55b209d6
+def _take_last_weights(task: Task, settings: Settings, path: Path) -> None:
+    for newest in checkpoints_in(path / "checkpoints")[:1]:
+        take_weights(task, settings, newest)
+
+
 def _train_here(
     task: Task,
     path: Path,
@@ -154,6 +162,7 @@ def _train_here(
     callbacks: Sequence[Callback],
     stop: Stop,
     progress: Progress | None = None,
+    keeps_weights: bool = True,
 ) -> Run:
     first = processes().is_main_process
     with synchronised_errors(), ExitStack() as stack:
@@ -163,6 +172,7 @@ def _train_here(
         run, settings, stored = open_run(task, path, config)
         # After this, all have read the folder, and the first may write. Each may draw other new weights.
         check_all_agree(run, may_differ=(INITIAL, FROZEN))
+        run.estimate = require_room(task, settings, path) if first else None
         remember_initial_weights(task, lora=bool(settings.lora), copy=processes().num_processes == 1)
         train_step = stack.enter_context(train_step_for(task, settings))
         saver = stack.enter_context(BackgroundSaver(enabled=progress is None))
@@ -175,12 +185,17 @@ def _train_here(
         try:
             with guarded(progress, stop) as tell_user:
                 lead = int(train_step.is_asynchronous and progress is None)
-                recorder.finish(_Loop(train_step, recorder, listeners, tell_user, lead).run(stop))
+                status = _Loop(train_step, recorder, listeners, tell_user, lead).run(stop)
+                recorder.finish(status, is_hurried=any_rank(bool(stop.signal)))
         except BaseException:
             with suppress(OSError):  # a full disk must not hide the first error
                 recorder.set_status("failed")
             raise
         stop.signal = max(gather(stop.signal))
+    if keeps_weights and train_step.strategy.is_sharded:
+        _take_last_weights(task, settings, path)
+    elif keeps_weights:
+        hand_back(task, train_step.prepared, settings)
     return run
 
 # %% ../../nbs/training/loop.ipynb #d7078778
@@ -198,13 +213,13 @@ def _train_elsewhere(
         with claim(path):
             _, settings, _ = open_run(task, path, config)
         remember_initial_weights(task, lora=bool(settings.lora))
-        upcast(task.model)
         # The other processes read each update at once if they have a `progress`, though this one calls it.
-        work = partial(_train_here, task, path, config, progress=len if progress else None)
+        work = partial(
+            _train_here, task, path, config, progress=len if progress else None, keeps_weights=False
+        )
         with on_the_host(task.model):
             run = train_in_processes(work, devices, CallbackList(callbacks), tell_user, stop)
-            for newest in checkpoints_in(path / "checkpoints")[:1]:
-                take_weights(task, settings, newest)
+            _take_last_weights(task, settings, path)
     return run
 
 
@@ -226,7 +241,7 @@ def run_training(
         )
     if config.fsdp and (config.devices or present) == 1:
         notify("fsdp=True does nothing on one device.")
-    with signals_set(stop):
+    with signals_set(stop), on_initial_model(task):
         how = _train_elsewhere if (config.devices or 1) > present else _train_here
         run = how(task, path, config, callbacks=callbacks, stop=stop, progress=progress)
     if stop.signal:
@@ -257,6 +272,8 @@ def train(
     gradient_checkpointing: bool | None = None,
     compile: bool | str = "auto",
     lora: Any = None,
+    quantize: str | None = None,
+    merge: bool = True,
     devices: int | None = None,
     fsdp: bool = False,
     report_to: Any = None,
@@ -274,7 +291,7 @@ def train(
     lr: the peak rate; by default derived from the size of the weights.
     schedule: a name, the result of `sl.schedule`, or any function from step (counted from 0) to rate.
     warmup: steps, or a ratio of the run; a tenth by default.
-    optimizer: "adamw", "adafactor", "rms-adamw", or a function of parameter groups and `lr=`.
+    optimizer: "adamw", "adamw-8bit", "adafactor", "rms-adamw", or a function of parameter groups and `lr=`.
     groups: by name pattern, a peak `lr` and `weight_decay` of their own: `{"encoder.*": {"lr": 1e-4}}`.
     scale_embeddings: whether large token tables get a rate to match; by default for adamw and adafactor.
     batch_tokens: real tokens in an update, over all sides and processes; by default 512 to 4,096.
@@ -282,6 +299,8 @@ def train(
     precision: "auto", "fp32", "bf16" or "fp16".
     compile: True replays CUDA graphs, and compiles the layers in a long run. "auto" is off for now.
     lora: True, a rank or a `peft.LoraConfig`, to train adapters and new tokens' rows alone.
+    quantize: "4bit" holds the frozen weights of a LoRA run in 4 bits (QLoRA), through bitsandbytes.
+    merge: whether a LoRA run ends by merging its adapter into a whole model, for plain transformers.
     devices: how many GPUs of this machine to train on, or how many CPU processes if it has none.
     fsdp: whether several processes each hold only a slice of the model, instead of a copy.
     report_to: a tracker that Accelerate knows, such as "tensorboard", or a list of them.

@@ -29,6 +29,7 @@ from ..distributed.signals import interrupt_sets
 from ..errors import InputError, require_number, require_whole_number, unknown_name
 from ..notices import counted
 from .config import OPTIONS, TrainConfig
+from .lazy import on_initial_model
 from .settings import resolve
 from .snapshots import trial_from_initial_weights
 from .step import TrainStep, endless_updates, train_step_for
@@ -167,7 +168,8 @@ def find_lr(
         stack.enter_context(only_trainer())
         stack.enter_context(interrupt_sets(stop))
         stack.enter_context(_same_randomness())
+        stack.enter_context(on_initial_model(task))
         stack.enter_context(_same_arrangement(task.model))
-        stack.enter_context(trial_from_initial_weights(task, lora=bool(config.lora)))
+        stack.enter_context(trial_from_initial_weights(task))
         train_step = stack.enter_context(train_step_for(task, resolve(task, config)))
         return RateSweep(_sweep(train_step, np.geomspace(lr_start, lr_end, steps).tolist(), stop))

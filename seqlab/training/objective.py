@@ -25,7 +25,7 @@ from ..models.gradient_checkpointing import uses_checkpointing
 from ..models.isolation import isolating_arguments, uses_flash
 from ..models.last_layer import only_labelled_positions
 from ..models.layers import using_methods
-from ..models.lora import methods_without_copies
+from ..models.lora import methods_without_copies, without_input_casts
 from ..models.precision import autocast
 from .task import Inputs, Task, label_shift
 
@@ -109,6 +109,7 @@ class Objective(nn.Module):
             {"use_cache": False} if any(getattr(each, "use_cache", 0) for each in configs) else {}
         )
         self._peft_methods = methods_without_copies(self.model)
+        self._autocast_methods = {} if precision == "fp32" else without_input_casts(self.model)
         self._attention: str | None = None
 
     @contextmanager
@@ -123,6 +124,7 @@ class Objective(nn.Module):
                 self._attention = attention.masked_attention(self.model, packed=batch.is_packed)
             if batch.layout != EXACT:
                 stack.enter_context(using_methods(self._peft_methods))
+            stack.enter_context(using_methods(self._autocast_methods))
             if self._attention:
                 stack.enter_context(attention.using_attention(self._configs, self._attention))
             if self.low_memory:

@@ -10,6 +10,7 @@ __all__ = ['Groups', 'OptimizerFactory', 'OPTIMIZERS', 'rms', 'typical_rms', 'de
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from itertools import chain
 from statistics import median
 from typing import Any, TypeAlias
 
@@ -20,20 +21,29 @@ from transformers import PreTrainedModel
 
 from ..distributed.fsdp import whole
 from ..errors import InputError, require_number, unknown_name
+from ..models.frozen import bitsandbytes, dequantized
+from ..models.weights import is_packed
 
 # %% ../../nbs/training/optimizers.ipynb #6f40b297
 def _norm(weights: torch.Tensor) -> torch.Tensor:
     return whole(torch.linalg.vector_norm(weights.detach(), dtype=torch.float32))
 
 
+_SAMPLE = 2**18
+
+
 def rms(weights: torch.Tensor) -> float:
-    """The root mean square of `weights`."""
+    """The root mean square of `weights`. That of a large matrix in 16 bits comes from a sample."""
+    if weights.element_size() < 4:
+        weights = weights[:: weights.numel() // _SAMPLE + 1]
     return float(_norm(weights)) / weights.numel() ** 0.5
 
 
 def typical_rms(model: nn.Module) -> float:
     """The median size of the model's weight matrices."""
-    return median(rms(weights) for weights in model.parameters() if weights.ndim > 1)
+    from_packed = (dequantized(each) for each in model.modules() if is_packed(getattr(each, "weight", None)))
+    plain = (weights for weights in model.parameters() if weights.ndim > 1 and not is_packed(weights))
+    return median(map(rms, chain(plain, from_packed)))
 
 
 def _one_digit(number: float) -> float:
@@ -137,7 +147,17 @@ def _adafactor(params: Any, lr: float, **options: Any) -> Optimizer:
     return Adafactor(params, lr=lr, **plain | options)
 
 
-OPTIMIZERS: dict[str, OptimizerFactory] = {"adamw": _adamw, "adafactor": _adafactor, "rms-adamw": _rms_adamw}
+def _adamw_8bit(params: Any, lr: float) -> Optimizer:
+    # On a GPU its state is paged: it moves to the host when the device runs short.
+    return bitsandbytes().optim.AdamW8bit(params, lr=lr, weight_decay=0.0, is_paged=torch.cuda.is_available())
+
+
+OPTIMIZERS: dict[str, OptimizerFactory] = {
+    "adamw": _adamw,
+    "adamw-8bit": _adamw_8bit,
+    "adafactor": _adafactor,
+    "rms-adamw": _rms_adamw,
+}
 
 
 def set_rate(optimizer: Optimizer, rate: float, *, on_device: bool = False) -> None:

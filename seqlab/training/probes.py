@@ -24,6 +24,7 @@ from ..models import attention
 from ..models.families import family_of
 from ..models.isolation import uses_flash
 from ..models.memory import fits, is_out_of_memory
+from ..models.precision import precision_of
 from ..notices import notify
 from .memory import too_long
 from .objective import Objective, unwrapped
@@ -91,12 +92,20 @@ def _by_length(batch: Batch) -> np.ndarray:
     return np.argsort(sum(side.lengths for side in batch.sides.values()), kind="stable")
 
 
+def _narrowest_dtype(model: nn.Module) -> torch.dtype:
+    return min(
+        (each.dtype for each in model.parameters() if each.is_floating_point()),
+        key=lambda dtype: dtype.itemsize,
+    )
+
+
 def low_memory_loss_is_exact(task: Task, batch: Batch, precision: str = "fp32") -> bool:
     """Whether the low-memory loss equals the model's own on a row of `batch`. Says so if not."""
     reasons: list[str | None] = []
+    precision = precision if uses_flash(task.model) else precision_of(_narrowest_dtype(task.model))
 
     def compare() -> None:
-        reasons.append(_disagreement(task, row, precision if uses_flash(task.model) else "fp32"))
+        reasons.append(_disagreement(task, row, precision))
 
     for number in (0, _by_length(batch)[0]):
         row = _shortened(task, batch.take(np.array([number])), _LABELS_COMPARED)

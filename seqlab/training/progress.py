@@ -35,6 +35,7 @@ class ProgressBar(Callback):
     """A bar on stderr, with a line for each validation."""
 
     def on_start(self, run: Run) -> None:
+        notify(run.estimate.summary())
         self._bar = tqdm(total=run.settings["steps"], initial=run.step, unit="update", mininterval=1)
 
     def on_update(self, run: Run, row: dict[str, Any]) -> None:
@@ -62,6 +63,7 @@ class LivePlot(Callback):
     def on_start(self, run: Run) -> None:
         from IPython.display import display  # present wherever there is a notebook
 
+        notify(run.estimate.summary())
         self._output = display({"text/plain": "Training"}, raw=True, display_id=True)
         self._next_drawing = 0.0
 

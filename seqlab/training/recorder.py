@@ -16,10 +16,9 @@ from typing import Any
 import torch
 
 from ..distributed.comm import any_rank
+from ..models.adapters import ADAPTER
 from ..models.loading import without_progress_bars
-from ..models.lora import save_merged
-from ..models.usage import mark_usage_trained
-from ..models.weights import changing_tensors, host_copy
+from ..models.weights import changing_tensors
 from ..notices import notify
 from ..runs.background import BackgroundSaver, worth_copying
 from seqlab.runs.checkpoint import (
@@ -33,9 +32,10 @@ from ..runs.files import as_json, flush_to_disk, needing_room, write_text
 from ..runs.folders import CARD, FORMAT, MODEL_RECORD, file_digests, replacing
 from ..runs.model_card import model_card
 from ..runs.run import HISTORY, RECORD, VALIDATION, Run
+from . import saving
+from .preparation import mark_trained
 from .step import TrainStep
 from .task import Output, Task
-from ..vocab.embeddings import mark_rows_in_use
 from ..vocab.saving import save_tokenizer
 
 # %% ../../nbs/training/recorder.ipynb #c4c04fda
@@ -50,9 +50,9 @@ def _on_the_host(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _card(task: Task, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> str:
+def _card(task: Task, model: Any, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> str:
     return model_card(
-        task.model,
+        model,
         task=type(task).__name__,
         options=task.describe(),
         data=task.report.summary(),
@@ -71,18 +71,17 @@ class Recorder:
         self._train_step, self._writes = train_step, train_step.strategy.rank == 0
         self._checkpoints, self._is_training = run.folder / "checkpoints", True
         self._saved_step, self._saved_at, self._settings = 0, monotonic(), train_step.settings
-        trained = sum(tensor.nbytes for tensor in changing_tensors(train_step.whole_model).values())
-        self._checkpoint_size = 3 * trained  # with AdamW's two moments
+        self._prepared, self._is_sharded = train_step.prepared, train_step.strategy.is_sharded
+        self._trained_size = 4 * sum(each.numel() for each in changing_tensors(self._prepared.model).values())
+        self._checkpoint_size = 3 * self._trained_size  # with AdamW's two moments
 
     def begin(self, stored: Run | None) -> None:
         """Go on from the newest checkpoint of the `stored` run, if there is one."""
         run, found = self.run, checkpoints_in(self._checkpoints)
-        mark_rows_in_use(self._task.model, len(self._task.tokenizer))
-        mark_usage_trained(self._task.model.config)
+        mark_trained(self._task)
         if found and stored:
-            model, step = self._train_step.whole_model, self._train_step.optimizer_step
+            model, step = self._prepared.model, self._train_step.optimizer_step
             self.place = load_checkpoint(found[0], model, step.optimizer, step.scaler)
-            self._train_step.strategy.spread()
             self._saved_step = self.place.step
             run.history_rows = [row for row in stored.history_rows if row["step"] <= self.place.step]
             run.validation_rows = [row for row in stored.validation_rows if row["step"] <= self.place.step]
@@ -154,7 +153,7 @@ class Recorder:
         """Wait for the last save, whose copy is then freed, and say how to make the next."""
         self._saver.wait()
         goes_on = self._is_training and self.place.step < self._settings.steps
-        return goes_on and self._saver.enabled and worth_copying(size)
+        return goes_on and self._saver.enabled and not self._is_sharded and worth_copying(size)
 
     def _held(self) -> dict[str, float]:
         """The metrics of the saved model, unless it is from an update that the run is no longer to reach."""
@@ -162,72 +161,92 @@ class Recorder:
         return held if held.get("step", 0) <= self._settings.steps else {}
 
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
-        self._train_step.strategy.collect()
         self.run.validation_rows.append(row)
-        if not self._writes:
-            return
         self._saver.wait()
-        held = self._held()
-        if row["step"] and ("loss" not in held or self.run.merit(row) > self.run.merit(held)):
+        held = self._held() if self._writes else {}
+        is_best = row["step"] and ("loss" not in held or self.run.merit(row) > self.run.merit(held))
+        if any_rank(bool(self._writes and is_best)):
             # The row is logged after its model, or a run that was killed between them would never save it.
             self._save_model(row, outputs, then=partial(self._append, VALIDATION, row))
         else:
             self._append(VALIDATION, row)
 
     def checkpoint(self) -> None:
-        if self.place.step != self._saved_step:
-            strategy, step = self._train_step.strategy, self._train_step.optimizer_step
-            strategy.collect()
-            with strategy.in_lockstep():
-                state = optimizer_state(step.optimizer, keep=self._writes)
-            if self._writes:
-                self._save_checkpoint(state, step.scaler.state_dict() if step.scaler else None)
+        if self.place.step != self._saved_step and (self._writes or self._is_sharded):
+            step = self._train_step.optimizer_step
+            self._save_checkpoint(
+                optimizer_state(step.optimizer), step.scaler.state_dict() if step.scaler else None
+            )
         self._saved_step, self._saved_at = self.place.step, monotonic()
 
     def _save_checkpoint(self, state: dict[str, Any], scaler: dict[str, Any] | None) -> None:
-        place, weights = self.place, changing_tensors(self._train_step.whole_model)
+        place, weights = self.place, changing_tensors(self._prepared.model)
         if in_background := self._in_background(self._checkpoint_size):
             weights, state = _on_the_host(weights), _on_the_host(state)
+        save = partial(save_checkpoint, sharded=True) if self._is_sharded else save_checkpoint
 
         def write() -> None:
             # The logs first, or a power cut could leave a checkpoint whose updates are in no history.
-            flush_to_disk(self.run.folder / log for log in (HISTORY, VALIDATION))
-            save_checkpoint(self._checkpoints, place, weights, state, scaler, self._settings.keep_checkpoints)
+            flush_to_disk(self.run.folder / log for log in (HISTORY, VALIDATION) if self._writes)
+            save(self._checkpoints, place, weights, state, scaler, self._settings.keep_checkpoints)
 
         self._saver.save(write, in_background=in_background)
 
-    def finish(self, status: str) -> None:
-        """Leave a checkpoint, and the last model unless a validated one is there."""
+    def finish(self, status: str, *, is_hurried: bool = False) -> None:
+        """Leave a checkpoint, and the last model unless a validated one is there.
+
+        is_hurried: whether the process is about to be ended, which leaves no time to merge an adapter.
+        """
         self._is_training = False
         self.checkpoint()
         self._saver.wait()
-        held = self._held()
-        if self._writes and self.place.step and "loss" not in held and held.get("step") != self.place.step:
+        held = self._held() if self._writes else {}
+        if any_rank(
+            self._writes
+            and bool(self.place.step)
+            and "loss" not in held
+            and held.get("step") != self.place.step
+        ):
             self._save_model({"step": self.place.step}, [])
+        if self._writes and self._settings.merge and not is_hurried:
+            self._train_step.free_optimizer()
+            saving.merge_kept_adapter(self._prepared.base, self.run.model_dir, self._settings.seed)
         self.set_status(status)
         for notice in self.run.notices if self._writes else ():
             notify(notice)
 
+    def _weights_writer(self, in_background: bool) -> saving.Write | None:
+        """What writes the weights, in the first process. Every process must call this."""
+        if self._prepared.adapted:
+            with self._train_step.strategy.in_lockstep():
+                write = saving.adapter_alone(self._prepared, self._task.tokenizer)
+            return write if self._writes else None
+        if self._is_sharded:
+            return (
+                saving.sharded_model(self._prepared)
+                if self._writes
+                else saving.hand_over_slices(self._prepared)
+            )
+        return saving.whole_model(self._prepared.model, from_a_copy=in_background) if self._writes else None
+
     def _save_model(
         self, scores: dict[str, Any], outputs: Sequence[Output], then: Callable[[], object] = lambda: None
     ) -> None:
-        task, adapted = self._task, self._train_step.peft_model
+        task, in_background = self._task, self._in_background(self._trained_size)
+        if not (write_weights := self._weights_writer(in_background)):
+            return
         metrics = scores | {"train_loss": fmean(row["loss"] for row in self.run.history_rows[-10:])}
         record = {"format": FORMAT, "metrics": metrics, "outputs": [output._asdict() for output in outputs]}
-        card = _card(task, self.run.settings, metrics)
-        model, tokenizer = adapted or self._train_step.whole_model, task.tokenizer
-        size = sum(weights.nbytes for weights in model.parameters())
-        in_background = self._in_background(size)
-        if in_background or adapted:  # merging cannot be undone exactly
-            model = host_copy(model)
-        if in_background:  # validation changes a tokenizer's languages
-            tokenizer = self._tokenizer_copy
+        card = _card(task, self._prepared.base, self.run.settings, metrics)
+        # Validation changes a tokenizer's languages.
+        tokenizer = self._tokenizer_copy if in_background else task.tokenizer
 
         def write() -> None:
-            room = needing_room(self.run.folder, "the model", size)
+            room = needing_room(self.run.folder, "the model", self._trained_size)
             with room, replacing(self.run.folder / "model") as folder, without_progress_bars():
-                save_merged(model, folder) if adapted else model.save_pretrained(folder)
-                save_tokenizer(tokenizer, folder, task.report.tokens_added[:200])
+                write_weights(folder)
+                for place in [folder, *folder.glob(ADAPTER)]:
+                    save_tokenizer(tokenizer, place, task.report.tokens_added[:200])
                 (folder / CARD).write_text(card, encoding="utf-8")
                 listed = as_json(record | {"files": file_digests(folder)})
                 (folder / MODEL_RECORD).write_text(listed, encoding="utf-8")

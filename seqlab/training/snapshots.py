@@ -8,17 +8,20 @@ __all__ = ['Snapshot', 'remember_initial_weights', 'restore_initial_weights', 't
 # %% ../../nbs/training/snapshots.ipynb #cd16b500
 import shutil
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from tempfile import TemporaryFile, gettempdir
 
 import torch
 from torch import nn
 
 from ..errors import InputError
+from ..models.frozen import is_quantized
 from ..models.weights import changing_tensors
 from ..notices import notify
 from ..runs.checkpoint import as_bytes
+from .lazy import lazy_model
+from .preparation import on_the_host
 from .task import Task
 
 # %% ../../nbs/training/snapshots.ipynb #754df608
@@ -28,43 +31,52 @@ class Snapshot:
     def __init__(self, model: nn.Module, also: Iterable[str] = ()) -> None:
         self._file = TemporaryFile()  # noqa: SIM115 - lives as long as the snapshot
         weakref.finalize(self, self._file.close)
-        self._layout, stored = {}, model.state_dict()
+        self.layout, stored = {}, model.state_dict()
         others = {name: stored[name] for name in also if name in stored}
         for name, tensor in (changing_tensors(model) | others).items():
-            self._layout[name] = tensor.shape, tensor.dtype
+            self.layout[name] = tensor.shape, tensor.dtype
             self._file.write(as_bytes(tensor.cpu()))
 
     def fits(self, model: nn.Module) -> bool:
         """Whether `model` still has each tensor, in its shape."""
         now = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        return all(now.get(name) == shape for name, (shape, _) in self._layout.items())
+        return all(now.get(name) == shape for name, (shape, _) in self.layout.items())
 
     def restore(self, model: nn.Module) -> None:
         self._file.seek(0)
         tensors = model.state_dict()
-        for name, (shape, dtype) in self._layout.items():
+        for name, (shape, dtype) in self.layout.items():
             saved = torch.empty(shape, dtype=dtype)
             self._file.readinto(as_bytes(saved))
             tensors[name].copy_(saved)
 
 # %% ../../nbs/training/snapshots.ipynb #f3f8e669
 _initial: weakref.WeakKeyDictionary[Task, list[Snapshot] | None] = weakref.WeakKeyDictionary()
-
-
-_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_TRAINED = "_seqlab_was_trained"  # an attribute of the model, so that its copies have it too
 
 
 def _has_room(size: int) -> bool:
     return shutil.disk_usage(gettempdir()).free > size
 
 
+def _loaded_weights(task: Task) -> dict[str, torch.Tensor] | None:
+    """The weights in the files of a model that was given by name, and asked for only after a run."""
+    initial = getattr(task, "initial_model", None)
+    return None if initial is None else initial.state_dict()
+
+
 def remember_initial_weights(task: Task, *, lora: bool = False, copy: bool = True) -> None:
     """Note that `task` is about to be trained, and copy whatever weights no earlier run has changed."""
-    if task not in _initial and task.model in _trained:
+    if task not in _initial and vars(task.model).get(_TRAINED):
         notify("This task's model was trained through another task, so it goes on from those weights.")
-    _trained.add(task.model)
-    snapshots = _initial.setdefault(task, [])
-    covered = {name for snapshot in snapshots or [] for name in snapshot._layout}
+    snapshots, lazy = _initial.setdefault(task, []), lazy_model(task)
+    if lazy:
+        lazy.keep(None)  # the new copy needs its memory
+    if not is_quantized(task.model):
+        vars(task.model)[_TRAINED] = True
+    if lazy or is_quantized(task.model) or _loaded_weights(task):
+        return
+    covered = {name for snapshot in snapshots or [] for name in snapshot.layout}
     # Adapters are merged in the end, into frozen weights too.
     changing = changing_tensors(task.model) | (dict(task.model.named_parameters()) if lora else {})
     if snapshots is not None and not changing.keys() <= covered:
@@ -73,24 +85,35 @@ def remember_initial_weights(task: Task, *, lora: bool = False, copy: bool = Tru
         _initial[task] = [*snapshots, Snapshot(task.model, also=changing)] if fits else None
 
 
+def _shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
 def restore_initial_weights(task: Task) -> None:
     """Undo any training of `task`."""
-    snapshots = _initial.get(task, [])
-    if snapshots is None or not all(snapshot.fits(task.model) for snapshot in snapshots):
+    snapshots, loaded = _initial.get(task, []), _loaded_weights(task)
+    is_changed = loaded and _shapes(loaded) != _shapes(task.model.state_dict())
+    if snapshots is None or is_changed or not all(snapshot.fits(task.model) for snapshot in snapshots):
         raise InputError(
             "This task's model has been trained, and its initial weights cannot be had. To start again, or "
             "to resume a LoRA run, load the model afresh and build a new task. To continue on purpose, build "
             "one from run.model_dir."
         )
+    if loaded:
+        task.model.load_state_dict(loaded)
     for snapshot in reversed(snapshots):
         snapshot.restore(task.model)
 
 
 @contextmanager
-def trial_from_initial_weights(task: Task, *, lora: bool = False) -> Iterator[None]:
-    """Lend the model as a new run would find it, or failing that as it is, and then undo all changes."""
-    trained = [name for snapshot in _initial.get(task) or [] for name in snapshot._layout]
-    present = Snapshot(task.model, also=dict(task.model.named_parameters()) if lora else trained)
+def trial_from_initial_weights(task: Task) -> Iterator[None]:
+    """Within the block the model is as a new run would find it, if it can be. Then all changes are undone."""
+    if lazy := lazy_model(task):
+        with nullcontext() if lazy.trained is None else on_the_host(lazy.trained):
+            yield
+        return
+    trained = [name for snapshot in _initial.get(task) or [] for name in snapshot.layout]
+    present = Snapshot(task.model, also=_loaded_weights(task) or trained)
     try:
         with suppress(InputError):
             restore_initial_weights(task)

@@ -35,7 +35,7 @@ from .objective import Objective
 from .optimizer_step import OptimizerStep
 from .optimizers import OPTIMIZERS, rate_groups
 from .passes import Passes
-from .preparation import adapting, replaced_model, upcast
+from .preparation import prepare, replaced_model
 from .probes import gpu_layouts, low_memory_loss_is_exact, probe_rows
 from .settings import Settings
 from .task import Task
@@ -48,11 +48,12 @@ class TrainStep:
         self.task, self.settings, self.strategy, self._stack = task, settings, strategy, stack
         self._has_stepped = False
         self.is_asynchronous = precision.is_asynchronous(strategy.device)
-        self.peft_model = stack.enter_context(adapting(task, settings)) if settings.lora else None
-        self.whole_model = task.model  # under FSDP it is on the host, and as new as the last `collect`
+        self.prepared = prepare(task, settings, strategy.device, sharded=strategy.is_sharded)
+        stack.enter_context(replaced_model(task, model := self.prepared.model))
+        stack.callback(lambda: model.eval().zero_grad())
+        model.zero_grad()
         first = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))
         low_memory = low_memory_loss_is_exact(task, first, settings.precision)
-        stack.enter_context(replaced_model(task, strategy.model_to_train(task.model)))
         self._keep_to(settings)
         self._objective = Objective(
             task,
@@ -62,7 +63,7 @@ class TrainStep:
             in_place=not strategy.is_sharded,
         )
         rate_groups(task.model, lr=settings.lr, groups=settings.groups)  # refuses bad groups before any pass
-        strategy.prepare(self._objective)
+        strategy.prepare(self._objective, precision.DTYPES[settings.precision if settings.lora else "fp32"])
         self._passes = Passes(self._objective, strategy, list(task.counts(first)))
         if self.is_asynchronous and low_memory:
             layouts = gpu_layouts(task, first, strategy.device, settings.precision)
@@ -109,6 +110,12 @@ class TrainStep:
     def free_graphs(self) -> None:
         """Leave the memory of any CUDA graphs to generation."""
         self._compiled.reset()
+
+    def free_optimizer(self) -> None:
+        """Give up the memory that only more updates would need."""
+        self.free_graphs()
+        self.optimizer_step.optimizer.state.clear()
+        self.prepared.model.zero_grad()
 
     def _parts(self, batch: Batch) -> list[tuple[Batch, bool]]:
         """This process's parts of `batch`, each with whether it counts."""
@@ -231,10 +238,6 @@ def train_step_for(task: Task, settings: Settings) -> Iterator[TrainStep]:
         stack.enter_context(without_cudnn_attention())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(tidy_errors())
-        stack.callback(lambda: task.model.eval().zero_grad())
-        upcast(task.model)
-        strategy.place(task.model)
-        task.model.zero_grad()
         yield TrainStep(task, settings, strategy, stack)
 
 

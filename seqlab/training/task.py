@@ -89,6 +89,11 @@ class Task(ABC):
     def describe(self) -> dict[str, Any]:
         """The options and data digests, as JSON. A run stores them, and resumes only if they are the same."""
 
+    @property
+    def current_model(self) -> PreTrainedModel:
+        """The model with the newest weights. Unlike `model`, it may be in 16 or 4 bits and hold adapters."""
+        return self.model
+
     def activate(self) -> None:  # noqa: B027 - most jobs set nothing on the model
         """Put back what this task set on its model, if another task has been built on that since."""
 
@@ -99,7 +104,7 @@ class Task(ABC):
         require_whole_number("seed", seed, least=0)
         require_whole_number("epoch", epoch, least=0)
         updates = self.updates(batch_tokens=budget, seed=seed, epoch=epoch)
-        return (update.tensors(self.model.device) for update in updates)
+        return (update.tensors(self.current_model.device) for update in updates)
 
     def counts(self, batch: Batch) -> dict[str, Ints]:
         """For each named loss, how many predictions of each row bear it."""
@@ -159,7 +164,7 @@ class Task(ABC):
         raise InputError(f"{type(self).__name__} has no way to try the model on a typed text.")
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__} with {type(self.model).__name__}\n{self.report}"
+        return f"{type(self).__name__} with {type(self.current_model).__name__}\n{self.report}"
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()

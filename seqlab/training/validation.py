@@ -34,7 +34,7 @@ def _predictions(train_step: TrainStep, stop: Event) -> list[Output]:
     torch.manual_seed(settings.seed)  # for outputs that are sampled
     with (
         strategy.generating() as is_alone,
-        generating_in(settings.precision if on_gpu else "fp32", cache=is_alone),
+        generating_in(settings.precision if on_gpu or settings.lora else "fp32", cache=is_alone),
     ):
         rank, ranks = (strategy.rank, strategy.ranks) if is_alone else (0, 1)
         for start in range(0, task.scored_rows, ranks * size):

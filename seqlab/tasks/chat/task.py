@@ -9,6 +9,7 @@ __all__ = ['Chat']
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,14 +30,17 @@ from ...inference.chat_format import ChatFormat
 from ...inference.generate import length_limit, position_limit
 from ...inference.responder import reply_settings, reply_to, write_replies
 from ...losses.cross_entropy import Loss
+from ...models.frozen import require_trainable
 from ...models.isolation import isolating_arguments, require_causal, why_not_isolated
 from ...models.loading import ModelSource, TokenizerSource, load_model
+from ...models.origin import Dtype, Loading
 from ...models.usage import remember_usage, trained_usage
 from ...objectives.answers import Unclear
 from ...objectives.chat_labels import LOSS_RULES, ROLE_NAMES
 from .examples import ChatRows
+from ...training.lazy import LazyTask
 from ...training.optimizers import default_lr
-from ...training.task import Inputs, Output, Task, TokenLoss, declares_labels
+from ...training.task import Inputs, Output, TokenLoss, declares_labels
 from ...vocab.chat_templates import with_template
 from ...vocab.embeddings import catch_up_embeddings
 
@@ -61,7 +65,7 @@ def _check_options(loss: str, too_long: str, scored_rows: int | None, template_o
         ) from None
 
 
-class Chat(Task):
+class Chat(LazyTask):
     """Instruction tuning. A loaded `model` is changed in place.
 
     conversations, valid: what `read_conversations` gives, or anything that it reads.
@@ -74,6 +78,9 @@ class Chat(Task):
     drop_refused: whether rows with images or uncertain labels are dropped and counted, instead of refused.
     scored_rows: how many validation rows get a reply, to be read beside the reference, or None for all.
     generation: options of transformers' `generate`, for those replies and for the saved model.
+    revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
+    dtype: the type in which a named model is loaded; by default the checkpoint's own.
+    quantize: "4bit" is then the default of `sl.train`.
     cache: whether prepared rows are kept on disk for the next time.
 
     For a model that seqlab has trained, the template, its options and `max_length` default to its own.
@@ -96,10 +103,16 @@ class Chat(Task):
         scored_rows: int | None = 4,
         generation: Mapping[str, Any] | None = None,
         cache: bool = True,
+        revision: str | None = None,
+        dtype: Dtype = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
+        loading = Loading(revision, dtype, quantize, trust_remote_code)
         _check_options(loss, too_long, scored_rows, template_options or {})
         train, held_out = as_conversations(conversations), None if valid is None else as_conversations(valid)
-        self.model, stock = load_model(model, AutoModelForCausalLM, tokenizer)
+        self.model, stock = load_model(model, AutoModelForCausalLM, tokenizer, loading)
+        require_trainable(self.model)
         require_causal(self.model)
         most = position_limit(self.model.config.get_text_config(), "target")
         trained = trained_usage(self.model.config, "chat")
@@ -120,9 +133,15 @@ class Chat(Task):
         self.report.tokens_added, self.report.valid = added, self._valid.report if self._valid else None
         self._settle_packing(pack)
         self._scored = self._samples(held_out, scored_rows)
-        self.scored_rows, self.default_lr = len(self._scored), min(_HIGHEST_LR, default_lr(self.model))
+        self.scored_rows = len(self._scored)
         self._remember()
         self.report.announce()
+        self._defer(model)
+
+    @cached_property
+    def default_lr(self) -> float:  # type: ignore[override]
+        """From the size of the weights, which are read only when a run needs this."""
+        return min(_HIGHEST_LR, default_lr(self.current_model))
 
     def _set_template(self, stock: Any, template: str | None, options: Mapping[str, Any]) -> list[str]:
         """Set the tokenizer and its format, and give the tokens that it gained."""
@@ -207,8 +226,11 @@ class Chat(Task):
 
     def activate(self) -> None:
         usage, generation = self._own_settings
-        if self.model.config.seqlab is not usage:
-            self.model.config.seqlab, self.model.generation_config = usage, deepcopy(generation)
+        if self.current_model.config.seqlab is not usage:
+            self.current_model.config.seqlab, self.current_model.generation_config = (
+                usage,
+                deepcopy(generation),
+            )
 
     def _plan(self, rows: ChatRows, batch_tokens: int, seed: int, epoch: int) -> PackedPlan | list[Ints]:
         if self._packs:
@@ -234,7 +256,11 @@ class Chat(Task):
         return self._batches(self._valid, batch_tokens, 0, 0, 0) if self._valid else iter(())
 
     def _isolated(self, inputs: Inputs) -> Inputs:
-        return inputs | isolating_arguments(self.model, inputs["position_ids"]) if self._packs else inputs
+        return (
+            inputs | isolating_arguments(self.current_model, inputs["position_ids"])
+            if self._packs
+            else inputs
+        )
 
     def batches(self, *, batch_tokens: int | None = None, seed: int = 0, epoch: int = 0) -> Iterator[Inputs]:
         return map(self._isolated, super().batches(batch_tokens=batch_tokens, seed=seed, epoch=epoch))
@@ -243,7 +269,9 @@ class Chat(Task):
     def losses(self, inputs: Inputs, token_loss: TokenLoss) -> dict[str, Loss]:
         # An example's first token has no label, so no prediction crosses an edge.
         following = torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=NO_LOSS)
-        needs_labels = getattr(self.model.config, "output_router_logits", False)  # for the router's loss
+        needs_labels = getattr(
+            self.current_model.config, "output_router_logits", False
+        )  # for the router's loss
         given = {name: value for name, value in inputs.items() if needs_labels or name != "labels"}
         return {"token": token_loss(given, following)[0]}
 
@@ -254,7 +282,7 @@ class Chat(Task):
         chosen = [self._scored[row] for row in rows]
         options: dict[str, Any] = {"max_new_tokens": _SAMPLE_TOKENS} | self._generation
         prompts = {number: ids for number, (ids, _) in enumerate(chosen, 1)}
-        written = write_replies(self.model, self._chat, prompts, options).values()
+        written = write_replies(self.current_model, self._chat, prompts, options).values()
         return [
             output._replace(prediction=text, hit_limit=cut)
             for (_, output), (text, cut) in zip(chosen, written, strict=True)
@@ -262,7 +290,7 @@ class Chat(Task):
 
     def respond(self, text: str) -> str:
         self.activate()
-        return reply_to(self.model, self._chat, [text], {})[0]
+        return reply_to(self.current_model, self._chat, [text], {})[0]
 
     def describe(self) -> dict[str, Any]:
         return {

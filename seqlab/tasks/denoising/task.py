@@ -24,6 +24,7 @@ from ...errors import InputError, require_whole_number
 from ...inference.generate import source_side
 from ...inference.loading import load_encoder_decoder
 from ...models.loading import ModelSource, TokenizerSource
+from ...models.origin import Dtype, Loading
 from ...objectives.denoisers import HIGHEST_RATE, Fit, Mixture, choose_denoisers
 from .examples import WindowRows
 from .filling import fill_gaps
@@ -40,7 +41,8 @@ from seqlab.tasks.denoising.models import (
 from .sources import as_part, open_splits, split_parts
 from ..encoders import pretraining_lr
 from ..vocabulary import Vocabulary
-from ...training.task import Dial, Task
+from ...training.lazy import LazyTask
+from ...training.task import Dial
 from ...vocab.embeddings import freeze_unsaved
 from ...vocab.languages import decoder_inputs
 from ...vocab.sentinels import with_markers
@@ -50,7 +52,7 @@ _SAMPLE_TOKENS = 2**16
 _LONGEST_DIALLED_SPAN = 128
 
 
-class Denoising(Task):
+class Denoising(LazyTask):
     """Writing the hidden parts of a text. A loaded `model` is changed in place; a config gets new weights.
 
     documents, valid: what `read_documents` reads, the prefix of token files, or a blend such as
@@ -64,6 +66,9 @@ class Denoising(Task):
     across_documents: whether a window runs on into the next document.
     denoisers: UL2's mixture: "paper", "nemo", or a list of `Denoiser`s or of dicts of their options.
     rate, span, sampling, max_span, whole_words, permutation: for the other objectives, as in `Denoiser`.
+    revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
+    dtype: the type in which a named model is loaded; by default the checkpoint's own.
+    quantize: "4bit" is then the default of `sl.train`.
     seed: for new weights.
     """
 
@@ -90,7 +95,12 @@ class Denoising(Task):
         whole_words: bool | None = None,
         permutation: bool | None = None,
         seed: int = 0,
+        revision: str | None = None,
+        dtype: Dtype = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
+        loading = Loading(revision, dtype, quantize, trust_remote_code)
         require_whole_number("seed", seed, least=0)
         options = {"rate": rate, "span": span, "sampling": sampling, "max_span": max_span}
         options |= {"whole_words": whole_words, "permutation": permutation}
@@ -102,7 +112,7 @@ class Denoising(Task):
         if isinstance(model, PreTrainedConfig):
             loaded, config, self.tokenizer = None, model, tokenizer_for(model, tokenizer)
         else:
-            loaded, self.tokenizer = load_encoder_decoder(model, tokenizer)
+            loaded, self.tokenizer = load_encoder_decoder(model, tokenizer, loading)
             config = loaded.config
             check_model(loaded, self.tokenizer)
         self._limits = length_limits(config, max_length, max_target_length)
@@ -130,6 +140,7 @@ class Denoising(Task):
             self._train.tokens, max(1, self._train.tokens // row_tokens)
         )
         self.report.announce()
+        self._defer(model)
 
     def _read(self, *corpora: Sequence[Any], split: str | None) -> None:
         """Tokenize and split the corpora, and start the report."""
@@ -178,10 +189,10 @@ class Denoising(Task):
         for first, block in rows.blocks(self._corruption, batch_tokens, seed, epoch, start):
             groups, updates = labels[block.kinds], zip(block.sides, pairwise(block.edges), strict=True)
             for (source, target), (begin, end) in islice(updates, max(0, start - first), None):
-                shifted = decoder_inputs(self.model, target.ids).astype(np.int64, copy=False)
+                shifted = decoder_inputs(self.current_model, target.ids).astype(np.int64, copy=False)
                 arrays = {"labels": target.ids, "decoder_input_ids": shifted}
                 sides = {
-                    "input": source_side(self.model.config, *source),
+                    "input": source_side(self.current_model.config, *source),
                     "target": Side(target.lengths, arrays),
                 }
                 yield Batch(sides, block.lines[begin:end], groups=groups[begin:end])
@@ -242,7 +253,7 @@ class Denoising(Task):
 
     def respond(self, text: str) -> str:
         """`text` with the model's words in each gap, which is written `___`, or else continued."""
-        return fill_gaps(self.model, self.tokenizer, self._corruption, text, self.report.limits)
+        return fill_gaps(self.current_model, self.tokenizer, self._corruption, text, self.report.limits)
 
     def describe(self) -> dict[str, Any]:
         return {

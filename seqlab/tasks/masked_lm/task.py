@@ -26,7 +26,8 @@ from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number
 from ...inference.generate import length_limit
 from ...losses.cross_entropy import Loss, loss_from_logits
-from ...models.loading import ModelSource, TokenizerSource, load_tokenizer
+from ...models.loading import ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
+from ...models.origin import Dtype, Loading
 from ...objectives.masks import Masking
 from ...objectives.passages import Passages
 from ...shards.layout import TOKENIZER, ShardFolder, is_shard_folder, open_folder
@@ -41,7 +42,8 @@ from seqlab.tasks.encoders import (
 from .examples import DocumentRows, ShardRows
 from ..vocabulary import Vocabulary
 from ...text.preparation import prepare_text
-from ...training.task import Inputs, Task, TokenLoss, declares_labels
+from ...training.lazy import LazyTask
+from ...training.task import Inputs, TokenLoss, declares_labels
 from ...vocab.embeddings import catch_up_embeddings, rows_in_use
 from ...vocab.encoding import decode_texts
 
@@ -53,10 +55,12 @@ def _as_corpus(source: Source) -> Dataset | ShardFolder:
     return source if is_read else read_documents(source)
 
 
-def _own_tokenizer(config: PreTrainedConfig, shards: list[ShardFolder], is_new: bool) -> TokenizerSource:
+def _own_tokenizer(
+    config: PreTrainedConfig, shards: list[ShardFolder], loading: Loading, is_new: bool
+) -> TokenizerSource:
     stored = next((each.path / TOKENIZER for each in shards if each.manifest), None)
     if stored and config.name_or_path and not is_new:
-        own, theirs = load_tokenizer(config.name_or_path), load_tokenizer(stored)
+        own, theirs = load_tokenizer(config.name_or_path, loading), load_tokenizer(stored)
         extends_own = vocabulary_pieces(theirs)[: len(own)] == vocabulary_pieces(own)
         return theirs if extends_own else own
     if source := stored or config.name_or_path:
@@ -88,7 +92,7 @@ _GUESSES = 5
 _NEXT = "next_sentence_label"
 
 
-class MaskedLM(Task):
+class MaskedLM(LazyTask):
     """Predicting hidden tokens. A loaded `model` is changed in place; a config gets new weights.
 
     documents, valid: what `read_documents` reads, or a folder of shards.
@@ -100,6 +104,9 @@ class MaskedLM(Task):
     whole_words: whether the pieces of a word are chosen together.
     static_masks: whether each row keeps one mask through all epochs.
     next_sentence: whether to train on pairs, with BERT's second loss.
+    revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
+    dtype: the type in which a named model is loaded; by default the checkpoint's own.
+    quantize: "4bit" is then the default of `sl.train`.
     seed: for new weights and static masks.
     """
 
@@ -120,7 +127,12 @@ class MaskedLM(Task):
         static_masks: bool = False,
         next_sentence: bool | None = None,
         seed: int = 0,
+        revision: str | None = None,
+        dtype: Dtype = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
+        loading = Loading(revision, dtype, quantize, trust_remote_code)
         require_whole_number("seed", seed, least=0)
         self._masking, self._static, self._seed = (
             Masking(mask_rate, mask_shares, whole_words),
@@ -128,15 +140,20 @@ class MaskedLM(Task):
             seed,
         )
         corpora = [_as_corpus(source) for source in ([documents] if valid is None else [documents, valid])]
-        shards, config = [each for each in corpora if isinstance(each, ShardFolder)], encoder_config(model)
+        shards, config = (
+            [each for each in corpora if isinstance(each, ShardFolder)],
+            encoder_config(model, loading),
+        )
         self._next_sentence = _uses_next_sentence(next_sentence, model, config, shards)
         if max_length is not None:
             require_whole_number("max_length", max_length, least=5 if self._next_sentence else 3)
         if tokenizer is None:
-            tokenizer = _own_tokenizer(config, shards, is_new=config is model)
-        self.tokenizer = load_tokenizer(tokenizer)
+            tokenizer = _own_tokenizer(config, shards, loading, is_new=config is model)
+        self.tokenizer = tokenizer_of(config.name_or_path, tokenizer, loading)
         vocabulary = Vocabulary(extend, subwords, trim)
-        added = self._load(model, vocabulary.for_tokenized() if shards else vocabulary, corpora, max_length)
+        added = self._load(
+            model, vocabulary.for_tokenized() if shards else vocabulary, corpora, max_length, loading
+        )
         self._tokens = encoder_tokens(self.tokenizer)
         has_pairs = self._next_sentence or any(each.has_pairs for each in shards)
         self._has_segments = has_pairs and getattr(config, "type_vocab_size", 1) > 1
@@ -155,6 +172,7 @@ class MaskedLM(Task):
         rows = self._train.rows
         self.default_batch_tokens = default_batch_tokens(int(rows * self._train.mean_length), rows)
         self.report.announce()
+        self._defer(model)
 
     def _load(
         self,
@@ -162,13 +180,16 @@ class MaskedLM(Task):
         vocabulary: Vocabulary,
         corpora: list[Any],
         max_length: int | None,
+        loading: Loading,
     ) -> list[str]:
         """Set the model, suit the tokenizer to the `corpora`, and give the tokens that it gained."""
         is_new, size = isinstance(model, PreTrainedConfig), len(self.tokenizer)
         texts, added = (lambda: corpora[:1], lambda: corpora[1:]), list[str]()
         if is_new:
             _, self.tokenizer, added = vocabulary.fit(None, self.tokenizer, *texts)
-        self.model = load_encoder(model, self.tokenizer, next_sentence=self._next_sentence, seed=self._seed)
+        self.model = load_encoder(
+            model, self.tokenizer, next_sentence=self._next_sentence, seed=self._seed, loading=loading
+        )
         self._most = most_tokens(self.model)
         self._text_length = length_limit("max_length", max_length, self._most, _DEFAULT_LENGTH)
         rows = self.model.get_input_embeddings().num_embeddings
@@ -250,18 +271,18 @@ class MaskedLM(Task):
     @torch.no_grad()
     def _likeliest(self, inputs: Inputs, positions: Ints) -> tuple[list[list[float]], list[list[int]]]:
         """For these `positions` of one row, the highest probabilities and their ids."""
-        was_training = self.model.training
+        was_training = self.current_model.training
         try:
-            logits = self.model.eval()(**inputs)[0][0, positions.tolist()]
+            logits = self.current_model.eval()(**inputs)[0][0, positions.tolist()]
         finally:
-            self.model.train(was_training)
+            self.current_model.train(was_training)
         best = logits.float().softmax(dim=-1)[:, : len(self.tokenizer)].topk(_GUESSES)
         return best.values.tolist(), best.indices.tolist()
 
     def guesses(self, batch: Batch) -> list[list[tuple[int, list[tuple[str, float]]]]]:
         guesses = []
         for row in (batch.take(np.array([number])) for number in range(len(batch))):  # logits are large
-            inputs = row.tensors(self.model.device)
+            inputs = row.tensors(self.current_model.device)
             positions = np.flatnonzero(row.arrays["labels"][0] != NO_LOSS)
             unlabelled = {name: value for name, value in inputs.items() if name not in ("labels", _NEXT)}
             chances, ids = self._likeliest(unlabelled, positions)
@@ -281,7 +302,9 @@ class MaskedLM(Task):
             raise InputError(
                 f"This text has {len(ids):,} tokens, and the model takes {self._most:,}. Shorten it."
             )
-        _, best = self._likeliest({"input_ids": torch.tensor(ids[None], device=self.model.device)}, positions)
+        _, best = self._likeliest(
+            {"input_ids": torch.tensor(ids[None], device=self.current_model.device)}, positions
+        )
         ids[positions] = [
             next((index for index in row if self._tokens.is_text[index]), row[0]) for row in best
         ]
