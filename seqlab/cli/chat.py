@@ -11,7 +11,16 @@ from argparse import ArgumentTypeError, Namespace
 from typing import Any
 
 import seqlab as sl
-from .options import FORMAT, Commands, add_format, add_ignore, add_valid_split, given, valid_split
+from seqlab.cli.options import (
+    FORMAT,
+    LOADING,
+    Commands,
+    add_format,
+    add_ignore,
+    add_valid_split,
+    given,
+    valid_split,
+)
 from .rewriting import add_line_command, generation_options, input_texts, open_output, write_lines
 from .training import add_job
 from ..corpora.formats.lines import read_lines
@@ -42,7 +51,7 @@ def _chat(arguments: Namespace) -> Any:
     if options.get("template", "").endswith(".jinja"):
         options["template"] = "\n".join(read_lines(options["template"]))
     options["generation"] = given(arguments, "max_new_tokens")
-    return sl.Chat(arguments.model, conversations, valid=valid, **options)
+    return sl.Chat(arguments.model, conversations, valid=valid, **options | given(arguments, *LOADING))
 
 
 def add_chat(jobs: Commands) -> None:
@@ -74,7 +83,7 @@ def _reply(arguments: Namespace) -> None:
     """Reply to a file that has one prompt a line."""
     prompts = list(input_texts(arguments.file, arguments))
     with open_output(arguments) as output:
-        responder = sl.Responder(arguments.model, **given(arguments, "device"))
+        responder = sl.Responder(arguments.model, **given(arguments, "device", "quantize", *LOADING))
         replies = responder.reply(prompts, **given(arguments, "system"), **generation_options(arguments))
         if "json" in arguments:
             rows = (

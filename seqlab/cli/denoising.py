@@ -13,6 +13,7 @@ from typing import Any
 
 import seqlab as sl
 from seqlab.cli.options import (
+    LOADING,
     READING,
     VOCABULARY,
     Commands,
@@ -95,7 +96,7 @@ def _denoising(arguments: Namespace) -> Any:
     """Pretrain an encoder-decoder with T5's, prefix-LM's or UL2's objective."""
     from seqlab.models.loading import load_config
 
-    options, reading = given(arguments, *_OPTIONS, *_NOISE), given(arguments, *READING)
+    options, reading = given(arguments, *_OPTIONS, *_NOISE, *LOADING), given(arguments, *READING)
     if "denoisers" in arguments:
         options["denoisers"] = _mixture(arguments.denoisers)
     if "valid" in arguments:

@@ -14,6 +14,7 @@ from typing import Any
 
 import seqlab as sl
 from seqlab.cli.options import (
+    LOADING,
     READING,
     VOCABULARY,
     Commands,
@@ -108,7 +109,7 @@ def _masked_lm(arguments: Namespace) -> Any:
     model = load_config(arguments.model) if "from_config" in arguments else arguments.model
     valid = corpus(arguments.valid) if "valid" in arguments else None
     options = given(arguments, *_ROWS, "tokenizer", *VOCABULARY)
-    return sl.MaskedLM(model, corpus(arguments.train), valid=valid, **options)
+    return sl.MaskedLM(model, corpus(arguments.train), valid=valid, **options | given(arguments, *LOADING))
 
 
 def add_masked_lm(jobs: Commands) -> None:

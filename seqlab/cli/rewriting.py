@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from .options import FORMAT, Commands, add_command, add_encoding, add_format, given
+from .options import FORMAT, Commands, add_command, add_encoding, add_format, add_loading, given
 from ..errors import InputError
 from ..notices import notify
 
@@ -31,6 +31,8 @@ def add_line_command(commands: Commands, name: str, run: Callable[[Namespace], N
     parser.add_argument("--output", help="a new file to write (default: stdout)")
     parser.add_argument("--max-new-tokens", type=int, help="most tokens in an output")
     parser.add_argument("--batch-size", type=int, help="texts at a time")
+    add_loading(parser)
+    parser.add_argument("--quantize", help="4bit: hold the linear layers in 4 bits")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if any)")
     add_encoding(parser)
     add_format(parser)

@@ -12,6 +12,7 @@ from typing import Any
 import seqlab as sl
 from seqlab.cli.options import (
     FORMAT,
+    LOADING,
     VOCABULARY,
     Commands,
     add_format,
@@ -40,7 +41,7 @@ def _summarization(arguments: Namespace) -> Any:
     valid = read(arguments.valid, valid_split(arguments)) if "valid" in arguments else None
     options = given(arguments, *VOCABULARY, "prefix", "max_length", "max_target_length", "scored_rows")
     options["generation"] = given(arguments, "num_beams", "max_new_tokens")
-    return sl.Summarization(arguments.model, summaries, valid=valid, **options)
+    return sl.Summarization(arguments.model, summaries, valid=valid, **options | given(arguments, *LOADING))
 
 
 def add_summarization(jobs: Commands) -> None:
@@ -65,7 +66,9 @@ def _summarize(arguments: Namespace) -> None:
     """Summarise a file that has one document a line."""
     documents = list(input_texts(arguments.file, arguments))
     with open_output(arguments) as output:
-        summarizer = sl.Summarizer(arguments.model, **given(arguments, "prefix", "max_length", "device"))
+        summarizer = sl.Summarizer(
+            arguments.model, **given(arguments, "prefix", "max_length", "device", "quantize", *LOADING)
+        )
         write_lines(output, summarizer.summarize(documents, **generation_options(arguments)))
 
 

@@ -13,11 +13,13 @@ from typing import Any
 
 import seqlab as sl
 from seqlab.cli.options import (
+    LOADING,
     PAIRING,
     VOCABULARY,
     Commands,
     add_command,
     add_encoding,
+    add_loading,
     add_pairing,
     add_valid_split,
     add_vocabulary,
@@ -43,6 +45,7 @@ def add_job(jobs: Commands, name: str, build: Callable[[Namespace], Any]) -> Arg
     parser = add_command(jobs, name, run)
     parser.add_argument("--model", required=True, help="a hub name or a folder")
     parser.add_argument("--output-dir", required=True, help="the run's folder; the same command resumes")
+    add_loading(parser)
     add_encoding(parser)
     training = parser.add_argument_group("training")
     for name, option in _FLAGS.items():
@@ -83,7 +86,9 @@ def _translation(arguments: Namespace) -> Any:
     options = given(arguments, "src_lang", "tgt_lang", *VOCABULARY, "prefix", "moses", "scored_rows")
     options |= given(arguments, "max_length", "max_target_length")
     related = dict(getattr(arguments, "related", ()))
-    return sl.Translation(arguments.model, pairs, valid=valid, related=related, **options)
+    return sl.Translation(
+        arguments.model, pairs, valid=valid, related=related, **options | given(arguments, *LOADING)
+    )
 
 
 def add_translation(jobs: Commands) -> None:

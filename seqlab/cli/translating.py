@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import seqlab as sl
-from .options import FORMAT, Commands, add_command, given
+from .options import FORMAT, LOADING, Commands, add_command, given
 from seqlab.cli.rewriting import (
     STDIN,
     add_rewriting,
@@ -29,7 +29,9 @@ from ..notices import counted, notify
 
 # %% ../../nbs/cli/translating.ipynb #a67977ea
 def _translator(arguments: Namespace) -> Any:
-    return sl.Translator(arguments.model, **given(arguments, "src_lang", "tgt_lang", "prefix", "device"))
+    return sl.Translator(
+        arguments.model, **given(arguments, "src_lang", "tgt_lang", "prefix", "device", "quantize", *LOADING)
+    )
 
 
 def _add_direction(parser: ArgumentParser) -> None:
