@@ -1,4 +1,4 @@
-"""Every family goes the whole way: extension, training with and without LoRA, saving, reloading, generating."""
+"""Every family goes through extension, training with and without LoRA, saving, reloading and generation."""
 
 import numpy as np
 import pytest

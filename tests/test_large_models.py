@@ -1,4 +1,4 @@
-"""What lets a large model fit: lazy loading, frozen weights in 16 or 4 bits, adapters apart, merging by shards."""
+"""What lets a large model fit: lazy loading, frozen weights in 16 or 4 bits, and merging by shards."""
 
 import json
 import os
@@ -233,7 +233,8 @@ class TestLora:
     def test_an_adapter_whose_base_has_changed_is_refused(self, stock, tmp_path):
         base = shutil.copytree(stock(), tmp_path / "base")
         run = sl.train(chat(base), tmp_path / "run", merge=False, **LORA)
-        (model := CAUSAL.from_pretrained(base)).lm_head.weight.data = model.lm_head.weight.data * 2
+        model = CAUSAL.from_pretrained(base)
+        model.lm_head.weight.data = model.lm_head.weight.data * 2
         model.save_pretrained(base)
         with pytest.raises(sl.InputError, match="other weights than those now in"):
             sl.Responder(run.model_dir)
