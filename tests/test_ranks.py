@@ -18,12 +18,12 @@ from test_faults import limit_memory
 from tiny_tasks import assert_same_weights, interrupt_at, translation, weights
 
 import seqlab as sl
+from seqlab.disk.scratch import temporary_folder
 from seqlab.distributed import buckets, strategy
 from seqlab.distributed.comm import synchronised_errors
 from seqlab.distributed.processes import processes
 from seqlab.distributed.slurm import torch_variables
 from seqlab.models.memory import free_memory
-from seqlab.shards.token_writing import scratch_prefix
 
 CALL = {"steps": 4, "batch_tokens": 240, "micro_batch_tokens": 70, "eval_every": 2, "precision": "fp32"}
 BOTH_WAYS = pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
@@ -199,7 +199,7 @@ def test_a_process_that_cannot_see_the_firsts_temporary_files_prepares_its_own(f
     def work(rank):
         def prepare():
             task = build("denoising", folders)
-            shutil.rmtree(scratch_prefix().parent)  # as it would seem from another machine
+            shutil.rmtree(temporary_folder())  # as it would seem from another machine
             return task, rank
 
         task, maker = sl.prepare_once(prepare)

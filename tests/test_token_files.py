@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 import seqlab as sl
 from seqlab.shards.blends import split_edges, weighted_sources
-from seqlab.shards.token_writing import scratch_prefix, write_token_file
+from seqlab.shards.token_writing import temporary_token_file, write_token_file
 
 DOCUMENTS = [[[1, 2, 3], [4, 5]], [[6]]]
 IDS, MAGIC = struct.pack("<6H", 1, 2, 3, 4, 5, 6), b"MMIDIDX\0\0"
@@ -66,7 +66,7 @@ def test_fairseqs_own_types_are_read(tmp_path, code, letter):
 
 @given(st.lists(st.lists(st.lists(st.integers(0, 99_999), max_size=4), max_size=3), max_size=5))
 def test_any_documents_come_back_empty_ones_too(documents):
-    file = write_token_file(documents, scratch_prefix(), vocabulary=100_000)
+    file = temporary_token_file(documents, vocabulary=100_000)
     assert read(file.path) == [[index for ids in sequences for index in ids] for sequences in documents]
 
 

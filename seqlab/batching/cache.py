@@ -8,22 +8,23 @@ __all__ = ['Prepare', 'cache_folder', 'cached_rows']
 # %% ../../nbs/batching/cache.ipynb #750fc62a
 import json
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from tempfile import mkdtemp
+from time import time
 from typing import Any, TypeAlias
 
 import numpy as np
-from datasets.fingerprint import get_temporary_cache_files_directory
 from xxhash import xxh3_64_hexdigest
 
 from .rows import RowWriter, TokenRows, map_rows
+from ..disk.errors import DiskError, writing, writing_temporary
+from ..disk.scratch import Lease, ScratchFolder, remove_abandoned
 from ..notices import notify
 
 # %% ../../nbs/batching/cache.ipynb #4bb65fe5
 _FORMAT = 1
+_FILES, _PARTIAL = ("ids", "offsets", "record.json"), ".partial-"
 Prepare: TypeAlias = Callable[[RowWriter], dict[str, Any]]
 
 
@@ -46,37 +47,53 @@ def _opened(entry: Path) -> tuple[TokenRows, dict[str, Any]] | None:
     return None
 
 
+def _written(path: Path, prepare: Prepare) -> tuple[TokenRows, dict[str, Any]]:
+    writer = RowWriter(path)
+    try:
+        facts = prepare(writer)
+    finally:
+        rows = writer.finish()
+    return rows, facts
+
+
+def _remove_unlocked_partials(folder: Path) -> None:
+    """Free what the first release left when it was killed. It took no lock, so only age tells."""
+    for ids in folder.glob(".partial-????????/ids"):
+        with suppress(OSError):
+            if time() - ids.stat().st_mtime > 24 * 3600:
+                for name in _FILES:
+                    ids.with_name(name).unlink(missing_ok=True)
+                ids.parent.rmdir()
+
+
 def _prepared(entry: Path, prepare: Prepare) -> tuple[TokenRows, dict[str, Any]]:
     entry.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(mkdtemp(prefix=".partial-", dir=entry.parent))
-    try:
-        writer = RowWriter(scratch / "ids")
-        try:
-            facts = prepare(writer)
-        finally:
-            rows = writer.finish()
-        rows.offsets.tofile(scratch / "offsets")
+    with ScratchFolder(entry.parent, _PARTIAL) as scratch:
+        rows, facts = _written(scratch / "ids", prepare)
+        (scratch / "offsets").write_bytes(rows.offsets.data)
         record = {"format": _FORMAT, "digest": _digest(rows, facts), "facts": facts}
         (scratch / "record.json").write_text(json.dumps(record), encoding="utf-8")
         entry.mkdir(exist_ok=True)
-        for name in ("ids", "offsets", "record.json"):
+        for name in _FILES:
             (scratch / name).replace(entry / name)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     return map_rows(entry / "ids", rows.offsets), facts
 
 
 def cached_rows(key: str, prepare: Prepare, *, keep: bool = True) -> tuple[TokenRows, dict[str, Any]]:
     """The rows that `prepare` writes and the facts that it gives, made only if `key` is new.
 
-    Without `keep`, they go to a folder that is removed when Python ends.
+    Without `keep`, they go to a temporary file that is removed with them.
     """
     if keep:
         entry = cache_folder() / f"rows-{_FORMAT}-{key}"
+        remove_abandoned(entry.parent, _PARTIAL)
+        _remove_unlocked_partials(entry.parent)
         try:
-            return _opened(entry) or _prepared(entry, prepare)
-        except OSError as error:
-            notify(
-                f"Cannot write to {entry.parent} ({error.strerror}), so nothing is cached. Set SEQLAB_CACHE."
-            )
-    return _prepared(Path(mkdtemp(dir=get_temporary_cache_files_directory())), prepare)
+            with writing("the prepared rows", entry.parent, remedy="set SEQLAB_CACHE to another folder."):
+                return _opened(entry) or _prepared(entry, prepare)
+        except DiskError as error:
+            notify(f"{error} Until then, nothing is cached.")
+    with writing_temporary("the prepared rows"):
+        lease = Lease()
+        rows, facts = _written(lease.path, prepare)
+    return map_rows(lease.path, rows.offsets), facts

@@ -8,6 +8,7 @@ __all__ = ['TokenRows', 'map_rows', 'RowWriter', 'truncate']
 # %% ../../nbs/batching/rows.ipynb #32f59d51
 from array import array
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -19,6 +20,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64
 
 from ..arrays import Ints
+from ..disk.errors import writing_temporary
+from ..disk.scratch import map_file
 
 # %% ../../nbs/batching/rows.ipynb #48ba3032
 @dataclass(frozen=True, eq=False)
@@ -63,23 +66,28 @@ def map_rows(path: Path, offsets: Ints) -> TokenRows:
     """The rows whose ids are in the file at `path`."""
     if not offsets[-1]:
         return TokenRows(np.empty(0, np.int32), offsets)
-    return TokenRows(np.asarray(np.memmap(path, dtype=np.int32, mode="r")), offsets, path)
+    return TokenRows(np.frombuffer(map_file(path), np.int32), offsets, path)
 
 # %% ../../nbs/batching/rows.ipynb #7d17d41a
 class RowWriter:
-    """Collects rows a chunk at a time."""
+    """Collects rows a chunk at a time, in a temporary file or at `path`. For that, the caller reports errors."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self._file = path.open("w+b") if path else TemporaryFile()  # noqa: SIM115 - closed by finish()
-        self._lengths = array("q", [0])
+        self._path, self._lengths = path, array("q", [0])
+        with self._writing():
+            self._file = path.open("w+b") if path else TemporaryFile()  # noqa: SIM115 - closed by finish()
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._path else writing_temporary("the corpus's tokens")
 
     def extend(self, rows: Sequence[Sequence[int]]) -> None:
-        self._file.write(np.fromiter(chain.from_iterable(rows), dtype=np.int32).data)
+        with self._writing():
+            self._file.write(np.fromiter(chain.from_iterable(rows), dtype=np.int32).data)
         self._lengths.extend(map(len, rows))
 
     def finish(self) -> TokenRows:
         offsets = np.cumsum(self._lengths, dtype=np.int64)
-        with self._file:
+        with self._writing(), self._file:
             self._file.flush()
             # An empty file cannot be mapped.
             ids = np.memmap(self._file, dtype=np.int32, mode="r") if offsets[-1] else np.empty(0, np.int32)

@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .options import FORMAT, Commands, add_command, add_encoding, add_format, given
+from ..disk.errors import writing
+from ..disk.replacing import move_into_place
 from ..errors import InputError
 from ..notices import notify
 
@@ -62,13 +64,10 @@ def new_file(path: Path) -> Iterator[TextIO]:
     if partial.exists():
         raise InputError(f"{partial} holds an earlier, unfinished output. Move or delete it.")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            yield file
-        partial.rename(path)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        with writing(path.name, path.parent):
+            with partial.open("x", encoding="utf-8") as file:
+                yield file
+            move_into_place(partial, path)
     finally:
         if partial.is_file() and partial.stat().st_size:
             notify(f"What was finished is in {partial}.")

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from babel.dates import format_date
 
+from ..disk.errors import writing
+from ..disk.replacing import new_file
 from ..errors import InputError
 
 # %% ../../nbs/corpora/samples.ipynb #90ea0528
@@ -43,7 +45,10 @@ def write_sample(folder: str | os.PathLike[str]) -> Path:
     for file, content in files.items():
         if file.exists() and file.read_bytes() != content:
             raise InputError(f"{file} exists and is not the sample. Choose another folder.")
-    path.mkdir(parents=True, exist_ok=True)
+    with writing("the sample", path):
+        path.mkdir(parents=True, exist_ok=True)
     for file, content in files.items():
-        file.write_bytes(content)
+        if not file.exists():
+            with new_file(file) as partial:
+                partial.write_bytes(content)
     return path

@@ -8,14 +8,14 @@ __all__ = ['from_tables', 'to_dataset']
 # %% ../../nbs/corpora/storage.ipynb #69f19cae
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import pyarrow as pa
 from datasets import Dataset
-from datasets.fingerprint import get_temporary_cache_files_directory
+from datasets.table import MemoryMappedTable
 
+from ..disk.errors import writing_temporary
+from ..disk.scratch import Lease, map_file
 from ..errors import InputError
 
 # %% ../../nbs/corpora/storage.ipynb #0b3c7cd1
@@ -32,15 +32,18 @@ def _batches(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> Iterator[p
 
 
 def _memory_mapped(batches: Iterable[pa.Table], schema: pa.Schema) -> Dataset:
-    path = Path(get_temporary_cache_files_directory(), f"{uuid4().hex}.arrow")
-    try:
-        with pa.ipc.new_stream(str(path), schema) as writer:
-            for batch in batches:
-                writer.write_table(batch)
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
-    return Dataset.from_file(str(path))
+    with writing_temporary("the corpus"):
+        lease = Lease()
+        path = lease.path.with_suffix(".arrow")
+        try:
+            with pa.ipc.new_stream(str(path), schema) as writer:
+                for batch in batches:
+                    writer.write_table(batch)
+        except BaseException:
+            path.unlink(missing_ok=True)  # a notebook keeps the traceback, and with it the lease
+            raise
+    table = pa.ipc.open_stream(pa.py_buffer(map_file(path))).read_all()
+    return Dataset(MemoryMappedTable(table, str(path)))
 
 
 def from_tables(tables: Iterable[pa.Table], schema: pa.Schema, name: str) -> Dataset:

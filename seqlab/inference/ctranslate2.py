@@ -11,12 +11,13 @@ import os
 from collections.abc import Sequence
 from copy import copy, deepcopy
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, MBartTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..disk.errors import writing
+from ..disk.scratch import ScratchFolder
 from ..errors import InputError, unknown_name
 from ..models.families import FAMILIES, family_of
 from ..models.loading import load_config, load_tokenizer
@@ -94,16 +95,14 @@ def export_model(
         spec = _specification(deepcopy(model.cpu()) if quantization == "int8" else model.cpu(), tokenizer)
         spec.validate()
         spec.optimize(quantization=quantization)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-            partial = Path(scratch, "export")
-            for settings in (model.config, model.generation_config):
-                settings.save_pretrained(partial / _SETTINGS)
-            save_tokenizer(tokenizer, partial / _SETTINGS)
-            spec.save(str(partial))
-            partial.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another folder.") from error
+        with writing("the export", path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with ScratchFolder(path.parent) as partial:
+                for settings in (model.config, model.generation_config):
+                    settings.save_pretrained(partial / _SETTINGS)
+                save_tokenizer(tokenizer, partial / _SETTINGS)
+                spec.save(str(partial))
+                partial.replace(path)  # which the system refuses if the folder is no longer empty
     finally:
         model.to(device)
     return path

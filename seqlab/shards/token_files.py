@@ -20,6 +20,8 @@ from xxhash import xxh3_64
 
 from ..arrays import Ints
 from ..corpora.paths import FilePath
+from ..disk.errors import writing_temporary
+from ..disk.scratch import lease_on
 from ..errors import InputError, closest
 from ..notices import counted
 
@@ -157,21 +159,16 @@ _SAMPLED_PARTS, _SAMPLED_TOKENS = 64, 4096
 
 def _lowered(stored: NDArray[Any], path: Path) -> NDArray[Any]:
     """The ids of fairseq's legacy form, which stores each plus 1, in a mapped temporary file."""
-    try:
-        with TemporaryFile() as file:
-            for first in range(0, len(stored), _PART):
-                if (part := stored[first : first + _PART]).min() < 1:
-                    raise InputError(
-                        f"{path} is in fairseq's legacy form, which adds 1 to each id, but it holds "
-                        f"{part.min()}. Write it again with --dataset-impl mmap."
-                    )
-                file.write((part - 1).tobytes())
-            file.flush()
-            return np.asarray(np.memmap(file, stored.dtype, "r"))
-    except OSError as error:
-        raise InputError(
-            f"Cannot convert {path} in the temporary folder: {error.strerror}. Set TMPDIR to one with room."
-        ) from None
+    with writing_temporary(path.name, size=stored.nbytes), TemporaryFile() as file:
+        for first in range(0, len(stored), _PART):
+            if (part := stored[first : first + _PART]).min() < 1:
+                raise InputError(
+                    f"{path} is in fairseq's legacy form, which adds 1 to each id, but it holds "
+                    f"{part.min()}. Write it again with --dataset-impl mmap."
+                )
+            file.write((part - 1).tobytes())
+        file.flush()
+        return np.asarray(np.memmap(file, stored.dtype, "r"))
 
 
 class TokenFile:
@@ -179,6 +176,7 @@ class TokenFile:
 
     def __init__(self, prefix: FilePath) -> None:
         self.path, index_path = (path.absolute() for path in token_paths(prefix))
+        self._lease = lease_on(self.path)  # temporary files last as long as this object
         index, raw = _read_index(index_path), _mapped(self.path)
         tokens = int(index.lengths.sum(dtype=np.int64))
         dtype = _id_type(index, tokens, len(raw))

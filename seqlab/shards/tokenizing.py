@@ -14,6 +14,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from ..corpora.documents import Document
+from ..disk.errors import writing_temporary
 from ..objectives.passages import Documents
 from ..text.preparation import prepare_text
 from ..text.sentences import split_sentences
@@ -92,7 +93,7 @@ def encode_documents(
 ) -> Documents:
     """The ids of `documents`, mapped from a temporary file. `sentences` also finds where those start."""
     offsets, starts, lines, unknown = array("q", [0]), array("q"), array("q"), tokenizer.unk_token_id
-    with TemporaryFile() as file:
+    with writing_temporary("the corpus's tokens"), TemporaryFile() as file:
         for document, ids, sentence_starts in _whole(_encoded(documents, tokenizer, sentences)):
             if all(index == unknown for index in ids):
                 dropped(document, "only unknown tokens" if ids else "empty")

@@ -28,6 +28,8 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from ..arrays import Ints
 from ..corpora.documents import Document, stream_documents
 from ..corpora.sources import Source
+from ..disk.errors import writing
+from ..disk.replacing import same_content
 from ..errors import InputError, require_whole_number
 from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted, notify
@@ -133,19 +135,22 @@ def _local_executor(workers: int) -> Executor:
 def _workshop(folder: Path) -> Iterator[Path]:
     """The hidden folder for unfinished work, held by this job alone."""
     work = folder / UNFINISHED
-    try:
+    with writing(
+        "the shards", folder, remedy="choose another folder. The same call goes on where it stopped."
+    ):
         if not work.exists() and (others := [path.name for path in folder.glob("[!.]*")]):
             raise InputError(
                 f"{folder} holds other files, such as {others[0]!r}. Choose a new or empty folder."
             )
         work.mkdir(parents=True, exist_ok=True)
-        held = FileLock(work / "lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another job is writing to {folder}. Stop it, or choose another folder.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    with held:
-        yield work
+        try:
+            held = FileLock(work / "lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another job is writing to {folder}. Stop it, or choose another folder."
+            ) from None
+        with held:
+            yield work
     shutil.rmtree(work, ignore_errors=True)
 
 # %% ../../nbs/shards/writing.ipynb #ef199f2b
@@ -187,15 +192,29 @@ def _shard_jobs(folder: Path, parts: list[Path], blocks: Ints, count: int, recip
             yield _Job(write_shard, arguments, path, stop - start)
 
 
+def _write_json(path: Path, record: object) -> None:
+    with whole_file(path) as file:
+        file.write(json.dumps(record, indent=1, default=np.generic.item).encode())
+
+
 def _publish(folder: Path, made: Path, vocabulary: Path, manifest: dict[str, Any]) -> None:
-    for stale in folder.glob("shard-*.parquet*"):  # from a job that was killed at this very point
-        stale.unlink()
-    for name in manifest["files"]:
-        (made / name).replace(folder / name)
-    shutil.copytree(vocabulary, folder / TOKENIZER, dirs_exist_ok=True)
-    for name, record in {".num_samples.json": manifest["files"], MANIFEST: manifest}.items():
-        with whole_file(folder / name) as file:
-            file.write(json.dumps(record, indent=1, default=np.generic.item).encode())
+    """Move the finished files into `folder`. A journal lists them first, in case the job is killed."""
+    _write_json(made / ".num_samples.json", manifest["files"])
+    new = {name: made / name for name in (*manifest["files"], ".num_samples.json")}
+    new |= {f"{TOKENIZER}/{path.name}": path for path in vocabulary.iterdir()}
+    journal = folder / UNFINISHED / "published.json"
+    for name in json.loads(journal.read_bytes()) if journal.exists() else ():
+        (folder / name).unlink(missing_ok=True)
+    for name in sorted({*new, *(path.name for path in folder.glob("shard-*.parquet*"))}):
+        if os.path.lexists(folder / name) and not (name in new and same_content(new[name], folder / name)):
+            raise InputError(
+                f"{folder / name} is in the way, and this job did not write it. Move it, and repeat the call."
+            )
+    _write_json(journal, list(new))
+    (folder / TOKENIZER).mkdir(exist_ok=True)
+    for name, path in new.items():
+        path.replace(folder / name)
+    _write_json(folder / MANIFEST, manifest)
 
 
 def _announce(folder: Path, manifest: dict[str, Any], first_dropped: dict[str, str]) -> None:

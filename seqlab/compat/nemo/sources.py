@@ -17,7 +17,7 @@ from ...corpora.formats.lines import read_lines
 from ...corpora.paths import FilePath
 from ...errors import InputError, require_whole_number, unknown_name
 from ...shards.token_files import TokenFile
-from ...shards.token_writing import Sequences, scratch_prefix, write_token_file
+from ...shards.token_writing import Sequences, temporary_token_file
 
 # %% ../../../nbs/compat/nemo/sources.ipynb #b31310d8
 def _cells(path: FilePath, column: int, separator: str, header_lines: int) -> Iterator[str]:
@@ -86,4 +86,4 @@ def open_documents(
             while part := list(islice(texts, _LINES_AT_ONCE)):
                 yield from ([ids] for ids in encoder.encode(part))
 
-    return write_token_file(documents(), scratch_prefix(), vocabulary=len(encoder))
+    return temporary_token_file(documents(), vocabulary=len(encoder))

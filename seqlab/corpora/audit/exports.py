@@ -9,12 +9,11 @@ __all__ = ['TABLE_FORMATS', 'write_table', 'check_corpus_paths', 'write_corpus']
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
@@ -22,23 +21,13 @@ from pyarrow import parquet
 
 from ..paths import STRUCTURED, FilePath
 from ..sides import Sides
+from ...disk.replacing import new_file
 from ...errors import InputError
 from ...notices import counted, notify
 
 # %% ../../../nbs/corpora/audit/exports.ipynb #94574dcb
-@contextmanager
-def _writing(path: FilePath) -> Iterator[Path]:
-    final = Path(path).expanduser()
-    partial = final.with_name(f".{uuid4().hex}{final.suffix}")
-    try:
-        partial.touch()
-        try:
-            yield partial
-            partial.replace(final)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
+def _writing(path: FilePath) -> AbstractContextManager[Path]:
+    return new_file(Path(path).expanduser())
 
 # %% ../../../nbs/corpora/audit/exports.ipynb #aadf9c42
 TABLE_FORMATS = (".csv", ".xlsx")

@@ -28,9 +28,8 @@ from ...shards.token_files import TokenFile, is_token_prefix
 from seqlab.shards.token_writing import (
     Sequences,
     encode_in_parts,
-    scratch_prefix,
     sequences_of,
-    write_token_file,
+    temporary_token_file,
 )
 from ...training.report import DroppedRow
 
@@ -146,7 +145,7 @@ def as_part(opened: Opened, tokenizer: PreTrainedTokenizerBase) -> Part:
             lines.extend(part.lines.tolist())
             yield from sequences_of(part)
 
-    file = write_token_file(encoded(), scratch_prefix(), vocabulary=len(tokenizer))
+    file = temporary_token_file(encoded(), vocabulary=len(tokenizer))
     return Part(file, range(len(file)), name, weight, np.array(lines), dropped)
 
 
