@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(VENV)/.installed
 
-# One test reads a corpus with sil-machine, which is kept apart, as its requirements would downgrade others.
+# Two tests use sil-machine, which is kept apart, as its requirements would downgrade others.
 $(VENV)/.installed: settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python scripts/install_torch.py $(TORCH)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lddl_shards import PIECES, npy, numbers_in, write_numbered, write_rows
 from torch.utils.data import DataLoader
 
-from seqlab.compat import get_bert_pretrain_data_loader
+from seqlab.compat import BertPretrainBinned, BertPretrainDataset, get_bert_pretrain_data_loader
 from seqlab.compat.lddl.rows import Deal, shuffled
 from seqlab.shards.layout import ShardFile
 
@@ -205,3 +205,23 @@ def test_bad_options(tmp_path, load, options):
     write_numbered(tmp_path, [3])
     with pytest.raises(ValueError, match=next(iter(options.get("torch_options", options)))):
         load(**options)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_scripts_own_loaders_give_the_same_order(tmp_path, load, workers):
+    write_numbered(tmp_path, [5, 5], [3, 4])
+    options = {"batch_size": 2, "num_workers": workers}
+    ours = load(return_raw_samples=True, data_loader_kwargs=options, start_epoch=1)
+    datasets = [BertPretrainDataset(sorted(tmp_path.glob(f"*_{bin_id}")), start_epoch=1) for bin_id in (0, 1)]
+    theirs = BertPretrainBinned([DataLoader(each, **options) for each in datasets], start_epoch=1)
+    assert isinstance(ours, BertPretrainBinned) and list(map(len, datasets)) == [10, 6]
+    epochs = [[[batch[0] for batch in loader] for _ in range(2)] for loader in (ours, theirs)]
+    assert epochs[0] == epochs[1] and epochs[1][0] != epochs[1][1] and len(epochs[1][0]) == len(theirs)
+
+
+def test_a_dataset_transforms_the_worked_order(tmp_path):
+    files = sorted(write_numbered(tmp_path, [3, 3, 3, 4]).iterdir())
+    numbers = BertPretrainDataset(files, transform=lambda sample: int(sample[0]))
+    assert list(numbers) == [5, 3, 1, 10, 0, 2, 11, 12, 7, 6, 9, 4]
+    with pytest.raises(ValueError, match="list of Parquet files"):
+        BertPretrainDataset(tmp_path)

@@ -291,9 +291,11 @@ def machine_corpus(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(sys.prefix, "sil-machine"))  # where `make setup` puts it
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     corpora = pytest.importorskip("machine.corpora")
-    return lambda source, target: corpora.TextFileTextCorpus(source).align_rows(
+    yield lambda source, target: corpora.TextFileTextCorpus(source).align_rows(
         corpora.TextFileTextCorpus(target)
     )
+    for name in [name for name in sys.modules if name.partition(".")[0] == "machine"]:
+        del sys.modules[name]  # or later engines would give its types
 
 
 def write_sides(folder, pairs):
@@ -510,3 +512,63 @@ def test_trackers_are_told_and_a_changed_rate_is_refused(train):
     assert list(folder.rglob("events.out.tfevents.*"))
     with pytest.raises(ValueError, match="learning_rate: was"):
         train("t5", args={"max_steps": 4, "learning_rate": 0.5})
+
+
+def test_training_twice_into_one_folder_with_added_characters(train, said):
+    corpus = dataset([*PAIRS[:4], ("Hello", RARE)])
+    before = hf.AutoTokenizer.from_pretrained(train("nllb", corpus=corpus, add_unk_tgt_tokens=False))
+    folder = train("nllb", corpus=corpus)
+    assert len(hf.AutoTokenizer.from_pretrained(folder)) > len(before)
+    assert "differs from the finished run" in said() and not (folder / "model.earlier").exists()
+    assert len(hf.AutoTokenizer.from_pretrained(sl.load_run(folder / "run.earlier").model_dir)) == len(before)
+
+
+def test_an_unfinished_run_that_differs_is_refused_with_the_remedy(train):
+    def cancel(status):
+        if status.step == 2:
+            raise TimeoutError
+
+    args = {"max_steps": 4, "save_steps": 1}
+    with pytest.raises(TimeoutError):
+        train("t5", args=args, callbacks=[cancel])
+    with pytest.raises(sl.InputError, match=r"(?s)learning_rate.*overwrite_output_dir = True"):
+        train("t5", args=args | {"learning_rate": 0.5})
+
+
+def test_overwriting_loses_no_file_of_the_users(train, tiny_folder, said):
+    folder = train("t5")
+    mine = [
+        "config.json",
+        "special_tokens_map.json",
+        "notes.txt",
+        "run/notes.txt",
+        "run/model/best.safetensors",
+    ]
+    for name in mine:
+        (folder / name).write_text(f"my {name}")
+    args = arguments(folder)
+    args.overwrite_output_dir = True
+    with HuggingFaceNmtModelTrainer(str(tiny_folder("t5")), args, dataset()) as trainer:
+        trainer.train()
+        trainer.save()
+    kept = {path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    assert all(f"my {name}".encode() in kept for name in mine)
+    assert sorted(path.name for path in (folder / "model.earlier").iterdir()) == mine[:2]
+    assert [path.name for path in (folder / "run.earlier").rglob("*.safetensors")] == ["best.safetensors"]
+    assert "Moved 2 files" in said() and load(folder).config.model_type == "t5"
+
+
+def test_with_machine_py_the_results_are_its_own(tiny_folder, machine_corpus, monkeypatch):
+    machine = pytest.importorskip("machine.translation")
+    options = {"num_beams": 2, "min_length": 4, "max_length": 6}
+    result, blank = HuggingFaceNmtEngine(tiny_folder("marian"), **options).translate_batch([SEGMENTS[1], ""])
+    assert type(result) is type(blank) is machine.TranslationResult
+    assert type(result.alignment) is machine.WordAlignmentMatrix
+    truecased = machine.UnigramTruecaser().truecase_translation_result(result)
+    assert truecased.sources == [machine.TranslationSources.NMT] * len(result.target_tokens) != []
+    assert [phrase.target_segment_cut for phrase in truecased.phrases] == [len(result.target_tokens)]
+    monkeypatch.setitem(sys.modules, "machine.translation", None)
+    plain = HuggingFaceNmtEngine(tiny_folder("marian"), **options).translate(SEGMENTS[1])
+    assert type(plain) is not machine.TranslationResult and str(plain.alignment) == str(result.alignment)
+    for name in ("translation", "source_tokens", "target_tokens", "confidences", "sequence_confidence"):
+        assert getattr(plain, name) == getattr(result, name)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from seqlab import InputError, compat
 from seqlab.compat import PROMPT_TEMPLATE, Packer, default_collate_fn, process, template_map_fn_factory
+from seqlab.models.loading import load_tokenizer
 
 
 class Numbers:
@@ -206,6 +207,7 @@ def test_packing_tokenized_rows_with_a_spare_column(length, ids, bounds, positio
     rows = tokenized([1, 2, 3], [4, 5, 6, 7], [8, 9, 10])
     packed = process(rows, False, None, length, shuffle_before_pack=False, use_varlen_attn=True)
     expected = {"input_ids": ids, "labels": ids, "cumulative_len": bounds, "position_ids": positions}
+    expected["indexes"] = positions
     assert packed[:] == expected | {"length": list(map(len, ids))}
 
 
@@ -274,9 +276,17 @@ def test_presets():
     assert text("mistral") == "[INST] S [/INST]\n[INST] {a} [/INST]b<EOS>\n[INST]  [/INST]d<EOS>\n"
     assert text("gemma").endswith("<start_of_turn>model\nd<end_of_turn><EOS>\n")
     assert text("llama3_chat").endswith("<|start_header_id|>assistant<|end_header_id|>\n\nd<|eot_id|>")
-    assert PROMPT_TEMPLATE.qwen_chat.STOP_WORDS == ["<|im_end|>"]
+    assert (
+        text("chatglm3")
+        == "<|system|>\nS<|user|>\n{a}<|assistant|>\nb<EOS>\n<|user|>\n<|assistant|>\nd<EOS>\n"
+    )
+    assert text("llama2_chat").endswith(
+        "\nS\n<</SYS>>\n [/INST] [INST] {a} [/INST]b<EOS>\n[INST]  [/INST]d<EOS>\n"
+    )
+    assert text("vicuna").endswith(" S\n USER: {a} ASSISTANT:b<EOS>\nUSER:  ASSISTANT:d<EOS>\n")
+    assert PROMPT_TEMPLATE.qwen_chat.STOP_WORDS == ["<|im_end|>", "<|endoftext|>"]
     with pytest.raises(AttributeError, match="Did you mean 'llama3_chat'"):
-        _ = PROMPT_TEMPLATE.llama2_chat
+        _ = PROMPT_TEMPLATE.llama3chat
 
 
 def test_real_corpora_with_a_real_tokenizer(data):
@@ -308,3 +318,62 @@ def test_rank_0_prepares_and_its_failure_reaches_the_other(tmp_path):
     for seen in (first, second):
         assert re.match(r"InputError: .*3 input_ids and 1 labels", seen["bad input"])
         assert re.match(r"RuntimeError: .*within 0.05 minutes.*XTUNER_DATASET_TIMEOUT", seen["slow"])
+
+
+PRESETS = """default zephyr internlm_chat internlm2_chat moss_sft llama2_chat code_llama_chat chatglm2
+chatglm3 qwen_chat baichuan_chat baichuan2_chat wizardlm wizardcoder vicuna deepseek_coder deepseekcoder
+deepseek_moe mistral mixtral gemma cohere_chat llama3_chat phi3_chat deepseek_v2 minicpm minicpm3"""
+
+
+def test_every_preset_keeps_all_of_a_turn():
+    assert set(PROMPT_TEMPLATE) == set(PRESETS.split())
+    for template in PROMPT_TEMPLATE.values():
+        given = {"conversation": [{"system": "SYS1", "input": "ASK", "output": "SAY"}]}
+        [turn] = compat.template_map_fn(given, template)["conversation"]
+        assert turn["input"].index("SYS1") < turn["input"].index("ASK") and turn["output"].startswith("SAY")
+
+
+def test_a_config_that_mmengine_dumped(tmp_path, tiny_folder, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "rows.json").write_text(json.dumps([{"instruction": "Greet.", "input": "", "output": "Hi!"}]))
+    folder = str(tiny_folder("bart"))
+    dumped = {
+        "dataset": {
+            "type": "datasets.load_dataset",
+            "path": "json",
+            "data_files": str(tmp_path / "rows.json"),
+        },
+        "tokenizer": {
+            "type": "transformers.AutoTokenizer.from_pretrained",
+            "pretrained_model_name_or_path": folder,
+        },
+        "dataset_map_fn": "xtuner.dataset.map_fns.alpaca_map_fn",
+        "template_map_fn": {
+            "type": "xtuner.dataset.map_fns.template_map_fn_factory",
+            "template": "xtuner.utils.PROMPT_TEMPLATE.vicuna",
+        },
+        "max_length": 64,
+    }
+    [row] = compat.process_hf_dataset(**dumped)
+    assert load_tokenizer(folder).decode(row["input_ids"]) == "<s>USER: Greet.\n ASSISTANT:Hi!</s>\n"
+    (tmp_path / "my_loader.py").write_text("def load_dataset(): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    for option in ("dataset", "tokenizer", "template_map_fn"):
+        with pytest.raises(InputError, match=r"'my_loader\.load_dataset', and seqlab imports nothing"):
+            compat.process_hf_dataset(**dumped | {option: {"type": "my_loader.load_dataset"}})
+    assert "my_loader" not in sys.modules
+
+
+def test_the_steps_one_by_one_give_what_process_gives(said):
+    rows = [{"instruction": f"{n} a", "input": "b", "output": "c " * n or "<nooutput>"} for n in range(9)]
+    splits = DatasetDict(train=Dataset.from_list(rows))
+    template = {"type": template_map_fn_factory, "template": TEMPLATE}
+    made = compat.map_dataset(compat.build_origin_dataset(splits, "train"), "alpaca_map_fn", 4)
+    made = compat.add_template_to_dataset(made, template, 4)
+    made = compat.tokenize_dataset(made, Numbers(), 12, False, True, True, 4)
+    made = compat.pack_dataset(made, 12, True, True, 4).map(compat.get_lengths)
+    assert "Dropped 1 row with an empty conversation" in said() and "Cut 4 rows to 12 tokens" in said()
+    whole = process(splits, True, Numbers(), 12, "alpaca_map_fn", template, use_varlen_attn=True)
+    assert made.to_dict() == whole.to_dict() and whole[0]["indexes"] == whole[0]["position_ids"]
+    batch = default_collate_fn([whole[0]], use_varlen_attn=True)["data"]
+    assert batch["indexes"].tolist() == batch["position_ids"].tolist() == [whole[0]["indexes"]]

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 import torch
@@ -98,3 +99,25 @@ def test_t5_small_learns_real_languages_and_leaves_english_alone(data, tmp_path,
     english = (data / "translation/multi30k/val.en").read_text(encoding="utf-8").splitlines()
     kept = [old == new for old, new in zip(stock(english).input_ids, pieces(english).input_ids, strict=True)]
     assert sum(kept) >= 0.95 * len(kept)
+
+
+def test_byte_level_pieces_are_readable_and_counted_once(tiny_folder, tmp_path, said):
+    pairs = [("The dog sleeps.", "tẽtã ẽtãẽ tẽtã")] * 6
+    options = {"src_lang": "en", "tgt_lang": "gn", "subwords": 12, "trim": True}
+    task = sl.Translation(tiny_folder("bart"), pairs, valid=[("A dog.", "ɓa")], **options)
+    card = (sl.train(task, tmp_path, steps=1).model_dir / "README.md").read_text("utf-8")
+    added = task.report.tokens_added
+    assert "áº½" in added
+    for page in (said(), repr(task.report)):
+        assert re.findall(r"Added (\d+) tokens", page) == [str(len(added))]
+    listed = card.split("## Added tokens")[1].split()[1:-1]
+    assert len(listed) == len(added) and {"▁tẽtã", "ẽ", "⟨0xE1⟩⟨0xBA⟩"} & set(listed) >= {"▁tẽtã", "ẽ"}
+    assert not any("Ġ" in page or "Ã" in page for page in (said(), repr(task.report), card))
+
+
+def test_a_task_that_extends_in_steps_gives_one_count(tiny_folder, said):
+    task = sl.Denoising(
+        tiny_folder("marian"), ["ɓaɓa ɓaɓa ɓaɓa"] * 9, valid=["ɗa"], subwords=2, max_length=32
+    )
+    assert {"ɓ", "ɗ", "<extra_id_0>"} < set(task.report.tokens_added)
+    assert re.findall(r"Added (\d+) token", said()) == [str(len(task.report.tokens_added))]

@@ -10,7 +10,6 @@ from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -70,7 +69,7 @@ def map_rows(path: Path, offsets: Ints) -> TokenRows:
 
 # %% ../../nbs/batching/rows.ipynb #7d17d41a
 class RowWriter:
-    """Collects rows a chunk at a time, in a temporary file or at `path`. For that, the caller reports errors."""
+    """Collects rows a chunk at a time, in a temporary file or in the caller's file at `path`."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path, self._lengths = path, array("q", [0])
@@ -80,9 +79,9 @@ class RowWriter:
     def _writing(self) -> AbstractContextManager[None]:
         return nullcontext() if self._path else writing_temporary("the corpus's tokens")
 
-    def extend(self, rows: Sequence[Sequence[int]]) -> None:
+    def extend(self, rows: Sequence[Sequence[int] | NDArray[np.int32]]) -> None:
         with self._writing():
-            self._file.write(np.fromiter(chain.from_iterable(rows), dtype=np.int32).data)
+            self._file.writelines(np.asarray(row, np.int32).data for row in rows)
         self._lengths.extend(map(len, rows))
 
     def finish(self) -> TokenRows:

@@ -41,6 +41,7 @@ from seqlab.corpora.sources import (
 from .storage import to_dataset
 from ..errors import InputError, unknown_name
 from ..notices import counted, notify
+from ..text.sources import refuse_file_names
 
 # %% ../../nbs/corpora/documents.ipynb #3835c7d3
 class Document(NamedTuple):
@@ -195,6 +196,7 @@ def _documents(source: Source, by: str, column: TextColumn, reading: Reading) ->
         )
     if isinstance(first, str) and first.strip("./") and os.path.exists(first):  # noqa: PTH110 (Path raises on a long text)
         raise InputError(f"{first!r} is a path, but strings in a list are text. Make each a pathlib.Path.")
+    refuse_file_names(source, "Make each file's name a pathlib.Path.")
     return (_document(item, source_name(source), row) for row, item in enumerate(items, 1))
 
 

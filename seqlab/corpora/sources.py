@@ -27,6 +27,7 @@ from .formats.workbooks import WORKBOOK
 from .paths import FilePath, is_pattern, matching_files
 from .records import record_rows, records_in_memory
 from ..errors import InputError
+from ..text.sources import refuse_file_names
 
 # %% ../../nbs/corpora/sources.ipynb #1f12ee14
 Source: TypeAlias = FilePath | Iterable[Any]
@@ -144,6 +145,7 @@ def rows_in_memory(source: Any, columns: Columns, reading: Reading) -> Iterator[
         source = chosen_split(source, reading.split, name)
     else:
         refuse_split(reading, name)
+    refuse_file_names(source, 'Give the path itself, with no brackets, or a pattern such as "data/*.csv".')
     ours = {"line", "file", "ref", "references"} if isinstance(source, Dataset) else set()
     return record_rows(records_in_memory(source), columns, name, [*ours, *ignored_fields(reading.ignore)])
 

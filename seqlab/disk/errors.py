@@ -24,18 +24,19 @@ class DiskError(InputError, OSError):
 
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
-_WRITE_FAULTS = *_NO_ROOM, errno.EFBIG, errno.EROFS
+_FORBIDDEN = errno.EROFS, errno.EACCES, errno.EPERM
 
 
 def _write_fault(error: Exception, folder: Path) -> int | None:
     """The system's error number, if `error` comes from writing in `folder`."""
     if isinstance(error, InputError) or (isinstance(error, FileNotFoundError) and folder.exists()):
         return None
-    if isinstance(error, OSError) and isinstance(error.filename, str | os.PathLike):
-        named = Path(error.filename).absolute()
-        if named.is_relative_to(folder) or folder.is_relative_to(named):
-            return error.errno
-    return next((code for code in _WRITE_FAULTS if os.strerror(code) in str(error)), None)
+    names = getattr(error, "filename", None), getattr(error, "filename2", None)
+    if paths := [Path(name).absolute() for name in names if isinstance(name, str | os.PathLike)]:
+        is_ours = any(path.is_relative_to(folder) or folder.is_relative_to(path) for path in paths)
+        return getattr(error, "errno", None) if is_ours else None
+    faults = *_NO_ROOM, *_FORBIDDEN, errno.EFBIG
+    return next((code for code in faults if os.strerror(code) in str(error)), None)
 
 
 def _room_left(code: int, folder: Path) -> str:
@@ -52,21 +53,24 @@ def writing(
     """A block that writes `what` within `folder`, and raises a `DiskError` if the disk refuses.
 
     size: the bytes that are needed, if they are known.
-    remedy: what the user can do other than make room, as the end of a sentence.
+    remedy: what else the user can do, as the end of a sentence.
     """
     try:
         yield
     except Exception as error:
         if (code := _write_fault(error, folder.absolute())) is None:
             raise
-        if code not in _NO_ROOM:
-            advice = remedy[0].upper() + remedy[1:]
-            raise DiskError(f"Cannot write {what} in {folder}: {os.strerror(code)}. {advice}") from error
-        needs = f"it needs {tqdm.format_sizeof(size, 'B')}, and " if size else ""
-        raise DiskError(
-            f"There is no room for {what}: {needs}the disk of {folder} {_room_left(code, folder.absolute())}. "
-            f"Make room, or {remedy}"
-        ) from error
+        if code in _NO_ROOM:
+            needs = f"it needs {tqdm.format_sizeof(size, 'B')}, and " if size else ""
+            room = _room_left(code, folder.absolute())
+            message = f"There is no room for {what}: {needs}the disk of {folder} {room}. Make room"
+        elif code in _FORBIDDEN:
+            message = (
+                f"Cannot write {what} in {folder}, which is read-only or not yours. Change its permissions"
+            )
+        else:
+            message = f"Cannot write {what} in {folder}: {os.strerror(code)}. Put that right"
+        raise DiskError(f"{message}, or {remedy}") from error
 
 
 @contextmanager

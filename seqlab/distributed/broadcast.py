@@ -18,6 +18,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from ..disk.errors import writing_temporary
 from .comm import any_rank, channel, gather, synchronised_errors
 from .processes import processes
 from ..errors import InputError
@@ -78,7 +79,7 @@ def prepare_once(build: Callable[[], Value]) -> Value:
         raise InputError("prepare_once takes a function, as in prepare_once(lambda: sl.Translation(...)).")
     if processes().num_processes == 1 or _building.locked():
         return build()
-    with synchronised_errors(), _building, TemporaryFile() as file:
+    with synchronised_errors(), _building, writing_temporary("the task"), TemporaryFile() as file:
         held = [build()] if processes().is_main_process else []
         spans = gather(pack(held, file) if held else [])[0]
         _broadcast(file, spans[-1][1])

@@ -26,10 +26,12 @@ from ..models.families import family_of
 from ..models.loading import ModelSource, TokenizerSource
 from ..models.usage import recall_usage, remember_usage
 from ..vocab.codes import code_format
-from ..vocab.languages import apply_direction, resolve_direction
+from ..vocab.languages import apply_direction, has_language_tags, resolve_direction
 
 # %% ../../nbs/inference/translator.ipynb #b5c509f3
-def _published_prefix(config: Any, src_lang: str | None, tgt_lang: str | None) -> str | None:
+def _published_prefix(config: Any, tokenizer: Any, src_lang: str | None, tgt_lang: str | None) -> str | None:
+    if tgt_lang and has_language_tags(config, tokenizer):
+        return None
     if not (src_lang and tgt_lang) and family_of(config).names_languages:
         raise InputError("This model has stored no languages. Give both src_lang= and tgt_lang=, or prefix=.")
     published = getattr(config, "task_specific_params", None) or {}
@@ -92,7 +94,7 @@ class Translator:
         if prefix is None and languages == (trained.get("src_lang"), trained.get("tgt_lang")):
             prefix = trained.get("prefix")
         if prefix is None and not trained:
-            prefix = _published_prefix(self._model.config, *languages)
+            prefix = _published_prefix(self._model.config, self._tokenizer, *languages)
         moses = trained.get("moses") if moses is None else moses
         self._direction = resolve_direction(
             self._model.config, self._tokenizer, *languages, prefix=prefix, moses=moses

@@ -18,6 +18,11 @@ class Family:
     safe_in_fp16: bool = False  # its checkpoints were trained in fp16 or fp32
     starts_from_last_label: bool = False  # the decoder's first input is the target's last token
     names_languages: bool = False  # a prefix such as "translate en to yo: " gives the direction
+    language_tag: str | None = (
+        None  # takes that prefix's place if the vocabulary has such tags, as MADLAD's does
+    )
+    starts_from_bos: bool = False  # the decoder's first input is the BOS in the config's `decoder`
+    has_per_layer_embeddings: bool = False  # a second table has a row for each token
     summary_prefix: str = ""
     longest_document: int = 512  # if its config has no limit
     line_break: str | None = None  # the token that it generates in place of one
@@ -31,7 +36,7 @@ class Family:
     normalizes_first: bool = False  # a layer normalises its input, not its output
 
 # %% ../../nbs/models/families.ipynb #046665a6
-_T5 = Family(names_languages=True, normalizes_first=True)
+_T5 = Family(names_languages=True, language_tag="<2{}>", normalizes_first=True)
 _BART = Family(safe_in_fp16=True, ctranslate2_loader="BartLoader")
 _BERT = Family(safe_in_fp16=True, narrows_last_layer=True, positions="from_zero")
 _ROBERTA = replace(_BERT, positions="after_pad_id")
@@ -43,6 +48,8 @@ FAMILIES = {
     "mt5": replace(_T5, ctranslate2_loader="MT5Loader"),
     "umt5": _T5,
     "longt5": replace(_T5, longest_document=16_384),
+    "t5gemma": Family(starts_from_bos=True),
+    "t5gemma2": Family(starts_from_bos=True),
     "m2m_100": Family(
         safe_in_fp16=True,
         positions="after_pad_id",
@@ -68,6 +75,7 @@ FAMILIES = {
     "qwen3": _LLAMA,
     "phi3": _LLAMA,
     "gemma3_text": _LLAMA,
+    "gemma4_text": Family(has_per_layer_embeddings=True),
     "granite": replace(_LLAMA, logit_divisor="logits_scaling"),
     "cohere": replace(_LLAMA, logit_factor="logit_scale"),
     "cohere2": replace(_LLAMA, logit_factor="logit_scale"),

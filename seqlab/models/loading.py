@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.utils.logging import set_tqdm_hook
 
 from ..errors import InputError
+from .tokenizer_classes import with_right_unknown_id
 
 # %% ../../nbs/models/loading.ipynb #4cac5100
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -58,8 +59,9 @@ def load_config(source: str | os.PathLike[str]) -> PreTrainedConfig:
 
 
 def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:
-    """The tokenizer that `source` names, or `source` itself if it is loaded."""
-    return _load(AutoTokenizer, "tokenizer", source) if isinstance(source, str | os.PathLike) else source
+    """The tokenizer that `source` names, or `source` itself if it is loaded and needs no correction."""
+    is_named = isinstance(source, str | os.PathLike)
+    return with_right_unknown_id(_load(AutoTokenizer, "tokenizer", source) if is_named else source)
 
 
 TRIMMED = "seqlab_trimmed"  # a digest of the kept ids, in the settings of both the model and its tokenizer

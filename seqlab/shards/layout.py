@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'MANIFEST', 'UNFINISHED', 'TOKENIZER', 'PAIR_COLUMNS', 'MASK_COLUMNS', 'ID_COLUMNS', 'ShardFile', 'damaged',
-           'open_shard', 'is_shard_folder', 'vocabulary_digest', 'read_manifest', 'ShardFolder', 'open_folder']
+           'open_shard', 'describe_shard', 'is_shard_folder', 'vocabulary_digest', 'read_manifest', 'ShardFolder',
+           'open_folder']
 
 # %% ../../nbs/shards/layout.ipynb #8592412a
 import json
@@ -59,7 +60,8 @@ def open_shard(path: Path) -> Iterator[pq.ParquetFile]:
         raise damaged(path, str(error).strip().rstrip(".")) from None
 
 
-def _describe(path: Path) -> ShardFile:
+def describe_shard(path: Path) -> ShardFile:
+    """The rows and columns of the Parquet file at `path`."""
     with open_shard(path) as file:
         return ShardFile(path, file.metadata.num_rows, frozenset(file.schema_arrow.names))
 
@@ -77,7 +79,7 @@ def is_shard_folder(source: object) -> bool:
     folder = Path(source).expanduser()
     if (folder / UNFINISHED).exists() or ((folder / MANIFEST).exists() and (folder / TOKENIZER).exists()):
         return True
-    return any(set(PAIR_COLUMNS) <= _describe(path).columns for path in _parquet_files(folder)[:1])
+    return any(set(PAIR_COLUMNS) <= describe_shard(path).columns for path in _parquet_files(folder)[:1])
 
 # %% ../../nbs/shards/layout.ipynb #8b66db9b
 def vocabulary_digest(pieces: Sequence[str]) -> str:
@@ -205,7 +207,7 @@ def open_folder(folder: str | os.PathLike[str]) -> ShardFolder:
     for begun in (each.parent for each in path.rglob(UNFINISHED)):
         if read_manifest(begun) is None:
             raise InputError(f"The shards in {begun} are unfinished. Repeat the call that began them.")
-    files = [_describe(each) for each in _balanced_only(path, _parquet_files(path))]
+    files = [describe_shard(each) for each in _balanced_only(path, _parquet_files(path))]
     manifests = {each.parent: read_manifest(each.parent) for each in path.rglob(MANIFEST)}
     for part, listed in manifests.items():
         if listed:

@@ -32,6 +32,7 @@ from ..disk.errors import writing
 from ..disk.replacing import same_content
 from ..errors import InputError, require_whole_number
 from ..models.loading import TokenizerSource, load_tokenizer
+from ..models.tokenizer_classes import has_custom_code
 from ..notices import counted, notify
 from ..objectives.masks import Masking
 from ..objectives.next_sentence import too_few_true_pairs
@@ -46,6 +47,7 @@ from seqlab.shards.layout import (
 )
 from .parts import Recipe, end_with, whole_file, write_part, write_shard
 from .pieces import encoder_tokens, vocabulary_pieces
+from ..vocab.composition import pipeline_spec
 from ..vocab.saving import save_tokenizer
 
 # %% ../../nbs/shards/writing.ipynb #90defb14
@@ -81,7 +83,7 @@ def _named_parts(documents: Iterable[Document], job: str) -> Iterator[tuple[str,
 
 
 def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    spec = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
+    spec = pipeline_spec(tokenizer) if tokenizer.is_fast else {}
     steps = [spec.get(name) for name in ("normalizer", "pre_tokenizer", "model")]
     return _hash(vocabulary_pieces(tokenizer), steps, tokenizer.all_special_ids)
 
@@ -275,6 +277,11 @@ def write_shards(
     if masking != Masking() and not static_masks:
         raise InputError("Mask options here are for static_masks=True. Otherwise give them when training.")
     encoder_tokens(loaded)
+    if has_custom_code(loaded):
+        raise InputError(
+            f"Shards keep a copy of their tokenizer, and {type(loaded).__name__} has code of its own, "
+            "which seqlab never loads. Give the documents to sl.MaskedLM, or use another tokenizer."
+        )
     recipe = Recipe(
         max_length=max_length,
         next_sentence="token_type_ids" in loaded.model_input_names

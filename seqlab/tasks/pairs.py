@@ -18,11 +18,11 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ..arrays import Ints
-from ..batching.rows import RowWriter, TokenRows, truncate
+from ..batching.rows import RowWriter, TokenRows
 from ..errors import InputError
-from ..text.preparation import prepare_text
+from ..text.moses import MosesChanges
 from ..training.report import DroppedRow, Report, TruncatedRow
-from ..vocab.encoding import encode_texts, special_ends
+from ..vocab.encoding import encode_texts, encode_within
 
 # %% ../../nbs/tasks/pairs.ipynb #44ad9667
 class Pair(NamedTuple):
@@ -62,7 +62,7 @@ def _usable(pairs: Iterable[Pair], report: Report) -> Iterator[tuple[int, Pair]]
     for row, pair in enumerate(pairs):
         report.read += 1
         texts = {"source": pair.source, "target": pair.references[0] if pair.references else ""}
-        if empty := [side for side, text in texts.items() if not prepare_text(text)]:
+        if empty := [side for side, text in texts.items() if not text or text.isspace()]:
             shown = " ".join(texts.values()).strip()[:200]
             report.dropped_rows.append(DroppedRow(pair.line, f"empty {' and '.join(empty)}", shown))
         else:
@@ -84,7 +84,7 @@ def encode_pairs(
         if limit <= frame:
             raise InputError(f"A {side} of {limit} tokens has no room for text. Allow more than {frame}.")
     writers, lengths = {side: RowWriter() for side in limits}, {side: array("q") for side in limits}
-    rows, lines = array("q"), array("q")
+    rows, lines, punctuation = array("q"), array("q"), MosesChanges()
     usable = _usable(tqdm(pairs, "Tokenizing", unit="row", delay=3, leave=False), report)
     while chunk := list(islice(usable, _CHUNK)):
         rows.extend(row for row, _ in chunk)
@@ -92,15 +92,19 @@ def encode_pairs(
         for side, limit in limits.items():
             is_target = side == "target"
             texts = [pair.references[0] if is_target else pair.source for _, pair in chunk]
-            encoded = encode_texts(tokenizer, texts, target=is_target, prefix=prefixes[side], moses=moses)
-            _, closing = special_ends(tokenizer, target=is_target)
-            writers[side].extend([truncate(ids, limit, closing) for ids in encoded])
-            lengths[side].extend(map(len, encoded))
+            encoded, whole = encode_within(
+                tokenizer, texts, limit, target=is_target, prefix=prefixes[side], moses=moses
+            )
+            writers[side].extend(encoded)
+            lengths[side].extend(whole)
             report.truncated_rows += [
-                TruncatedRow(pair.line, side, len(ids) - limit)
-                for (_, pair), ids in zip(chunk, encoded, strict=True)
-                if len(ids) > limit
+                TruncatedRow(pair.line, side, length - limit)
+                for (_, pair), length in zip(chunk, whole, strict=True)
+                if length > limit
             ]
+            for (_, pair), text in zip(chunk, texts, strict=True) if moses else ():
+                punctuation.add(text, f"{side} of line {pair.line}")
+    report.notes += punctuation.remarks()
     report.lengths = {side: np.array(each) for side, each in lengths.items()}
     sides = {side: writer.finish() for side, writer in writers.items()}
     return EncodedPairs(sides, np.array(rows), np.array(lines), report)

@@ -32,7 +32,7 @@ from ..models.usage import recall_usage, remember_usage, trained_usage
 from ..notices import counted, notify
 from .mixing import joined, quotas, sampled_rows
 from .pairs import EncodedPairs, Pair, ReadPair, encode_pairs, read_pairs
-from .vocabulary import Vocabulary
+from .vocabulary import Vocabulary, report_added
 from ..text.preparation import prepare_text
 from ..training.task import Output, Task
 from ..vocab.embeddings import freeze_unsaved, require_rows, rows_marked_in_use
@@ -121,7 +121,8 @@ class TextToText(Task):
             self._valid, self._valid_parts = self._encode_split("valid", limits)
         self.report = self._train.report
         self.report.notes += [*self._notes, *self._shares()]
-        self.report.tokens_added, self.report.valid = added, self._valid.report if self._valid else None
+        self.report.valid = self._valid.report if self._valid else None
+        report_added(self.report, self.tokenizer, added)
         self.default_batch_tokens = default_batch_tokens(int(self._train.lengths.sum()), self.report.kept)
         # Without this, plain transformers would stop writing after 20 tokens.
         self.model.generation_config.update(max_length=limits["target"] + 1, max_new_tokens=None)

@@ -181,8 +181,6 @@ class Translation(TextToText):
             for part, each in zip(parts.values(), self._directions, strict=True)
         ]
         self._moses, self._temperature = self._directions[0].moses, temperature
-        if self._moses:
-            self._notes = ["Moses punctuation flattens quotes and dashes; moses=False keeps them."]
         added = self._fit_vocabulary(vocabulary)
         if self.tokenizer is tokenizer:
             self.tokenizer = deepcopy(tokenizer)  # its languages are about to be set

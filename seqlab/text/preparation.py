@@ -7,19 +7,19 @@ __all__ = ['prepare_text']
 
 # %% ../../nbs/text/preparation.ipynb #b8e67fc7
 import unicodedata
-from collections.abc import Callable
-from functools import cache
+
+from .moses import moses_normalizer
+from .parts import PART_CHARACTERS, text_parts
 
 # %% ../../nbs/text/preparation.ipynb #13a2f44e
-@cache
-def _moses() -> Callable[[str], str]:
-    from sacremoses import MosesPunctNormalizer  # slow to import, and few models need it
-
-    return MosesPunctNormalizer().normalize
+def _prepared(text: str, moses: bool) -> str:
+    if moses:
+        text = moses_normalizer().normalize(unicodedata.normalize("NFC", text))
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def prepare_text(text: str, *, moses: bool = False) -> str:
     """`text` in NFC with single spaces, and with Moses' plain punctuation if asked."""
-    if moses:
-        text = _moses()(unicodedata.normalize("NFC", text))
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    if len(text) <= PART_CHARACTERS:
+        return _prepared(text, moses)
+    return " ".join(filter(None, (_prepared(part, moses) for part in text_parts(text, anywhere=False))))

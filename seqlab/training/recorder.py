@@ -56,7 +56,7 @@ def _card(task: Task, settings: Mapping[str, Any], metrics: Mapping[str, float])
         task=type(task).__name__,
         options=task.describe(),
         data=task.report.summary(),
-        tokens_added=task.report.tokens_added,
+        tokens_added=task.report.readable_tokens or task.report.tokens_added,
         settings=settings,
         metrics=metrics,
     )

@@ -48,6 +48,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     valid: "Report | None" = None
     fill: float | None = None  # how full the rows are, if examples are packed
+    readable_tokens: list[str] | None = None  # `tokens_added` as text, which byte-level pieces are not
 
     @property
     def kept(self) -> int:
@@ -90,7 +91,7 @@ class Report:
             notify("\n".join(self.summary()))
 
     def _additions(self) -> list[str]:
-        shown = _some([visible(token) for token in self.tokens_added], 40)
+        shown = _some([visible(token) for token in self.readable_tokens or self.tokens_added], 40)
         return [f"Added {counted(len(self.tokens_added), 'token')}: {shown}"] if shown else []
 
     def __repr__(self) -> str:

@@ -9,12 +9,13 @@ __all__ = ['Snapshot', 'remember_initial_weights', 'restore_initial_weights', 't
 import shutil
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryFile, gettempdir
 
 import torch
 from torch import nn
 
+from ..disk.errors import writing_temporary
 from ..errors import InputError
 from ..models.weights import changing_tensors
 from ..notices import notify
@@ -26,13 +27,17 @@ class Snapshot:
     """The tensors of `model` that training changes, and those named in `also`, as they are now."""
 
     def __init__(self, model: nn.Module, also: Iterable[str] = ()) -> None:
-        self._file = TemporaryFile()  # noqa: SIM115 - lives as long as the snapshot
-        weakref.finalize(self, self._file.close)
         self._layout, stored = {}, model.state_dict()
         others = {name: stored[name] for name in also if name in stored}
-        for name, tensor in (changing_tensors(model) | others).items():
-            self._layout[name] = tensor.shape, tensor.dtype
-            self._file.write(as_bytes(tensor.cpu()))
+        tensors = changing_tensors(model) | others
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        with writing_temporary("the model's weights", size=size), ExitStack() as on_failure:
+            self._file = on_failure.enter_context(TemporaryFile())
+            for name, tensor in tensors.items():
+                self._layout[name] = tensor.shape, tensor.dtype
+                self._file.write(as_bytes(tensor.cpu()))
+            self._file.flush()
+            weakref.finalize(self, on_failure.pop_all().close)
 
     def fits(self, model: nn.Module) -> bool:
         """Whether `model` still has each tensor, in its shape."""

@@ -14,16 +14,19 @@ from tempfile import TemporaryDirectory
 from transformers import PreTrainedModel
 from xxhash import xxh3_64_hexdigest
 
+from ..disk.errors import writing_temporary
 from ..errors import InputError
+from ..models.tokenizer_classes import has_custom_code
 from ..runs.checkpoint import checkpoints_in, step_of
 from ..runs.files import as_json
-from ..runs.resume import differences
+from ..runs.resume import DifferentRun, differences
 from ..runs.run import RECORD, Run, load_run
 from .config import MAY_CHANGE, TrainConfig
 from .identity import CONFIG, FROZEN, INITIAL, describe_model, model_differences, note_start
 from .settings import Settings, automatic_choices, carried_over, resolve
 from .snapshots import restore_initial_weights
 from .task import Task
+from ..vocab.saving import check_custom_tokenizer
 
 # %% ../../nbs/training/start.ipynb #592c2155
 _BASE = "weights under LoRA"  # compared last, as the model must first be put back
@@ -48,9 +51,10 @@ def _check_same_call(task: Task, stored: Run, new: Run, settings: Settings) -> N
     if settings.steps < saved:
         changed.append(f"steps: {saved} are done, now {settings.steps} are asked for")
     if changed:
-        raise InputError(
+        raise DifferentRun(
             f"{stored.folder} holds a run that was started differently:\n  " + "\n  ".join(changed) + "\n"
-            "Repeat the first call to resume it, or train into a new folder."
+            "Repeat the first call to resume it, or train into a new folder.",
+            changed,
         )
 
 # %% ../../nbs/training/start.ipynb #a1365f44
@@ -71,7 +75,9 @@ def _check_base(task: Task, run: Run, stored: Run | None) -> None:
 
 
 def _check_savable(task: Task) -> None:
-    with TemporaryDirectory() as scratch:
+    with writing_temporary("the model's settings"), TemporaryDirectory() as scratch:
+        if has_custom_code(task.tokenizer):
+            check_custom_tokenizer(task.tokenizer, scratch)
         try:
             task.model.config.save_pretrained(scratch)
             if task.model.can_generate():
@@ -108,6 +114,7 @@ def open_run(task: Task, folder: Path, config: TrainConfig) -> tuple[Run, Settin
                 "or build a task from its model_dir and train that into a new folder."
             )
         restore_initial_weights(task)  # first, as default rates are derived from the weights
+    task.match_run(stored.task_description if stored else None)
     automatic = automatic_choices(task, config)
     settings = resolve(task, config, carried_over(stored, automatic) if stored else None)
     description = {

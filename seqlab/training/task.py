@@ -154,6 +154,9 @@ class Task(ABC):
         """The job's own scores for all the outputs."""
         return {}
 
+    def match_run(self, description: Mapping[str, Any] | None) -> None:  # noqa: B027
+        """Before training: keep to an older default if the `description` of a stored run shows one."""
+
     def respond(self, text: str) -> str:
         """What the model makes of a text that the user types."""
         raise InputError(f"{type(self).__name__} has no way to try the model on a typed text.")

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from html import escape
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from ..display.html import Html, as_html, headline, isolated, table, visible
 from ..errors import InputError
 from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted
-from ..text.sources import line_batches
+from ..text.moses import MosesChanges
+from ..text.preparation import prepare_text
+from ..text.sources import raw_lines
 from .damage import RoundTrip
 
 # %% ../../nbs/vocab/coverage.ipynb #c76a36ad
@@ -68,6 +71,7 @@ class Coverage:
     line_tokens_per_word: NDArray[np.float32]
     examples: dict[str, list[str]]  # a few whole lines for each of those characters
     _caveat: str = ""
+    _notes: tuple[str, ...] = ()
 
     def _figures(self) -> dict[str, str]:
         return {
@@ -102,10 +106,11 @@ class Coverage:
             f"{visible(row['character'])} -> {visible(row['becomes'])}  in: {visible(row['example'])}"
             for row in rows
         ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._notes])
 
     def _repr_html_(self) -> str:
         html = headline(self._figures()) + f"<p>{as_html(self._verdict())}</p>"
+        html += "".join(f"<div>{as_html(note)}</div>" for note in self._notes)
         rows = [row | {"example": _highlighted(row["example"], row["character"])} for row in self._rows()]
         header = [name.replace("_", " ") for name in _COLUMNS]
         return html + table(header, (list(row.values()) for row in rows)) if rows else html
@@ -162,8 +167,12 @@ def coverage(
     ratios = array("f")
     counts: Counter[str] = Counter()
     examples: defaultdict[str, list[str]] = defaultdict(list)
-    for lines in line_batches(texts):
-        rows, damaged = trip.encode(lines), trip.damage(set("".join(lines))).keys()
+    remaining, punctuation = raw_lines(texts), MosesChanges()
+    while typed := list(islice(remaining, 1000)):
+        for number, line in enumerate(typed, len(ratios) + 1) if moses else ():
+            punctuation.add(line, f"text {number}")
+        lines = list(map(prepare_text, typed))  # Moses is given them as typed, with their no-break spaces
+        rows, damaged = trip.encode(typed if moses else lines), trip.damage(set("".join(lines))).keys()
         for line, row, back in zip(lines, rows, trip.decode(rows), strict=True):
             line_words = line.count(" ") + 1
             tokens, unknown, words = tokens + len(row), unknown + row.count(unknown_id), words + line_words
@@ -190,4 +199,5 @@ def coverage(
         line_tokens_per_word=np.array(ratios, dtype=np.float32),
         examples=dict(examples),
         _caveat=_caveat(trip),
+        _notes=tuple(punctuation.remarks()),
     )

@@ -48,7 +48,7 @@ class RoundTrip:
 
     def decode(self, rows: list[list[int]]) -> list[str]:
         """The text of each row, in the form that `comparable` gives."""
-        return [self.comparable(text) for text in decode_texts(self._tokenizer, rows)]
+        return [self.comparable(text) for text in decode_texts(self._tokenizer, rows, target=self._target)]
 
     def comparable(self, text: str) -> str:
         """`text` without the distinctions that this model does not make."""

@@ -8,19 +8,24 @@ __all__ = ['STOCK_SIZE', 'ORIGINS', 'token_tensors', 'record_size', 'grow_embedd
 
 # %% ../../nbs/vocab/embeddings.ipynb #4eb4543a
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
+from ..models.families import family_of
 from ..notices import counted, notify
 
 # %% ../../nbs/vocab/embeddings.ipynb #23dde3c8
 def _layers(model: PreTrainedModel) -> list[Any]:
     parts = [model, model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model]
     layers = [part.get_input_embeddings() for part in parts] + [model.get_output_embeddings()]
+    text = model.config.get_text_config()
+    if family_of(text).has_per_layer_embeddings and text.hidden_size_per_layer_input:
+        holder = next(each for each in model.modules() if hasattr(each, "embed_tokens_per_layer"))
+        layers.append(holder.embed_tokens_per_layer)
     return [layer for layer in layers if layer is not None]
 
 
@@ -39,11 +44,21 @@ def token_tensors(model: PreTrainedModel) -> list[tuple[torch.Tensor, int]]:
     return [(table, 0) for table in tables] + [(bias, -1) for bias in _biases(model)]
 
 
+def _text_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    """`config` and those of its parts that read or write text. A part for images has its own vocabulary."""
+    yield config
+    for name in config.sub_configs.keys() & {"text_config", "encoder", "decoder"}:
+        yield from _text_configs(getattr(config, name))
+
+
 def record_size(model: PreTrainedModel) -> None:
     """Bring every note of the vocabulary's size into line with the tables."""
-    layers = _layers(model)
-    records = {"num_embeddings": layers, "out_features": layers, "vocab_size": [model, model.config]}
-    for name, owners in (records | {"decoder_vocab_size": [model.config]}).items():
+    layers, configs = _layers(model), list(_text_configs(model.config))
+    parts = [each for each in model.modules() if any(getattr(each, "config", None) is own for own in configs)]
+    records = {"num_embeddings": layers, "out_features": layers, "vocab_size": parts + configs}
+    if family_of(model.config.get_text_config()).has_per_layer_embeddings:
+        records["vocab_size_per_layer_input"] = parts + configs
+    for name, owners in (records | {"decoder_vocab_size": configs}).items():
         for owner in owners:
             if hasattr(owner, name):
                 setattr(owner, name, len(layers[0].weight))

@@ -7,20 +7,22 @@ __all__ = ['set_generic_languages', 'generic_tokenizer']
 
 # %% ../../nbs/vocab/generic.ipynb #2f0eb5bc
 from tokenizers import Tokenizer, processors
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import MBartTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from ..models.tokenizer_classes import ORIGINAL_CLASS, is_of_class
 from .codes import CODE_FORMAT_SETTING, code_format
 
 # %% ../../nbs/vocab/generic.ipynb #fa8130d2
 def set_generic_languages(tokenizer: PreTrainedTokenizerFast, src_lang: str, tgt_lang: str | None) -> None:
-    """Make a generic tokenizer write `code text </s>`, and have it save both languages."""
+    """Make a generic tokenizer write the source code as its family does, and have it save both languages."""
     tokenizer.init_kwargs.update(src_lang=src_lang, tgt_lang=tgt_lang)
     tokenizer.src_lang, tokenizer.tgt_lang = src_lang, tgt_lang
     code_id = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs[CODE_FORMAT_SETTING].format(src_lang))
     code, end = tokenizer.convert_ids_to_tokens(code_id), tokenizer.eos_token
+    before, after = ([], [end, code]) if is_of_class(tokenizer, MBartTokenizer) else ([code], [end])
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single=[code, "$A", end],
-        pair=[code, "$A", "$B", end],
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", "$B", *after],
         special_tokens=[(code, code_id), (end, tokenizer.eos_token_id)],
     )
 
@@ -39,6 +41,7 @@ def generic_tokenizer(original: PreTrainedTokenizerBase, backend: Tokenizer) -> 
         key: value for key, value in original.init_kwargs.items() if key.startswith("seqlab_")
     }
     if form := code_format(original):
+        generic.init_kwargs.setdefault(ORIGINAL_CLASS, type(original).__name__)
         generic.init_kwargs[CODE_FORMAT_SETTING] = form
         settings = original.init_kwargs
         source, target = (getattr(original, side, settings.get(side)) for side in ("src_lang", "tgt_lang"))

@@ -17,7 +17,16 @@ import regex
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from ..disk.errors import writing_temporary
 from ..errors import InputError
+from ..models.tokenizer_classes import with_right_unknown_id
+from seqlab.vocab.composition import (
+    add_composition,
+    composes,
+    letters_in,
+    pipeline_spec,
+    tells_spellings_apart,
+)
 from .generic import generic_tokenizer
 from .normalizers import as_function, spare_characters
 
@@ -83,18 +92,20 @@ def rebuild_json(
 ) -> PreTrainedTokenizerFast:
     """A tokenizer like this one that follows `spec`, whose normaliser newly keeps `spared`."""
     edited = json.dumps(spec)
-    with TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+    with writing_temporary("the tokenizer"), TemporaryDirectory() as folder:
+        type(tokenizer).save_pretrained(tokenizer, folder)  # under its own class, which is to load it
         Path(folder, "tokenizer.json").write_text(edited, encoding="utf-8")
         renumber_added_tokens(Path(folder), {token["content"]: token["id"] for token in spec["added_tokens"]})
-        rebuilt = type(tokenizer).from_pretrained(folder)
+        rebuilt = with_right_unknown_id(type(tokenizer).from_pretrained(folder))
     rebuilt.name_or_path = tokenizer.name_or_path
     backend, probe = rebuilt.backend_tokenizer, " ".join(["Aé ﬁ\u200c", *sorted(spared)])
     normalized = backend.normalizer.normalize_str(probe) if backend.normalizer else probe
     word_limit = getattr(backend.model, _WORD_LIMIT, None)
-    if normalized == as_function(spec["normalizer"])(probe) and word_limit == spec["model"].get(_WORD_LIMIT):
-        return rebuilt
-    return generic_tokenizer(tokenizer, Tokenizer.from_str(edited))
+    if normalized != as_function(spec["normalizer"])(probe) or word_limit != spec["model"].get(_WORD_LIMIT):
+        rebuilt = generic_tokenizer(tokenizer, Tokenizer.from_str(edited))
+    if composes(tokenizer):
+        add_composition(rebuilt)
+    return rebuilt
 
 # %% ../../nbs/vocab/json_models.ipynb #00bfae9c
 _WORD_LIMIT = "max_input_chars_per_word"
@@ -108,23 +119,26 @@ def extend_json_model(
     """A copy that has the characters of `batches`, and those of them that it no longer normalises."""
     backend = tokenizer.backend_tokenizer
     word_limit = getattr(backend.model, _WORD_LIMIT, _LONGEST_WORD)
-    characters: set[str] = set()
+    letters: set[str] = set()
     longer_words = False
     for lines in batches:
         text = " ".join(lines)
-        characters.update(text)
+        letters |= letters_in(text)
         if word_limit < _LONGEST_WORD and not longer_words:
-            longer_words = any(len(word) > word_limit for word in _WORD.findall(text))
-    characters -= ignored
+            longer_words = any(len(word[0]) > word_limit for word in _WORD.finditer(text))
+    characters = set("".join(letters)) - ignored
 
-    spec = json.loads(backend.to_str())
+    spec = pipeline_spec(tokenizer)
     spec["normalizer"], spared = spare_characters(spec["normalizer"], characters)
     needed = _needed_pieces(backend, spec, characters)
     pieces = sorted(piece for piece in needed if backend.token_to_id(piece) is None)
-    if not (pieces or spared or longer_words):
-        return copy.deepcopy(tokenizer), spared
     if pieces:
         append_pieces(spec, pieces)
     if longer_words:
         spec["model"][_WORD_LIMIT] = _LONGEST_WORD
-    return rebuild_json(tokenizer, spec, spared), spared
+    is_edited = pieces or spared or longer_words
+    extended = rebuild_json(tokenizer, spec, spared) if is_edited else copy.deepcopy(tokenizer)
+    normalizer = extended.backend_tokenizer.normalizer
+    if tells_spellings_apart(normalizer.normalize_str if normalizer else str, letters):
+        add_composition(extended)
+    return extended, spared

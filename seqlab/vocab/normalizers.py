@@ -9,7 +9,7 @@ __all__ = ['Normalize', 'altered_by', 'sparing_charsmap', 'as_function', 'spare_
 import base64
 import json
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +18,8 @@ from typing import Any, TypeAlias
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer, models
+
+from ..disk.errors import writing_temporary
 
 # %% ../../nbs/vocab/normalizers.ipynb #37274197
 Normalize: TypeAlias = Callable[[str], str]
@@ -42,14 +44,14 @@ def _rules(normalize: Normalize, spared: set[str]) -> Iterator[tuple[str, str]]:
                 yield pair, character
 
 
-def sparing_charsmap(normalize: Normalize, spared: set[str]) -> bytes:
-    """A SentencePiece character map that does what `normalize` does, but leaves `spared` alone."""
+def sparing_charsmap(normalize: Normalize, spared: set[str], added: Mapping[str, str] | None = None) -> bytes:
+    """A SentencePiece character map that does what `normalize` and `added` do, but leaves `spared` alone."""
     lines = [
         "\t".join(" ".join(f"{ord(character):X}" for character in side) for side in rule)
-        for rule in _rules(normalize, spared)
+        for rule in (dict(_rules(normalize, spared)) | dict(added or {})).items()
     ]
     sentencepiece.set_min_log_level(1)  # compiling reports each of its steps on stderr
-    with TemporaryDirectory() as folder:
+    with writing_temporary("the tokenizer"), TemporaryDirectory() as folder:
         table = Path(folder, "rules.tsv")
         table.write_text("\n".join(lines), encoding="ascii")
         compiled = sentencepiece.SentencePieceNormalizer(rule_tsv=str(table))

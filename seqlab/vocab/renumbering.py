@@ -6,13 +6,13 @@
 __all__ = ['renumberable', 'keep_only', 'put_back']
 
 # %% ../../nbs/vocab/renumbering.ipynb #f8f11d81
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import M2M100Tokenizer, MarianTokenizer, PreTrainedTokenizerBase
 
 from ..errors import InputError
+from .composition import pipeline_spec
 from .json_models import append_pieces, rebuild_json
 from .kept_tokens import merged_token, with_their_parts
 from .sentencepiece_models import generic_m2m100, rebuild_sentencepiece, sentencepiece_protos
@@ -31,7 +31,7 @@ def renumberable(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
 
 
 def _spec(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    spec = pipeline_spec(tokenizer)
     append_pieces(spec, [])  # which brings the added tokens into the model's own list
     return spec
 

@@ -7,10 +7,9 @@ __all__ = ['SentencePieceTokenizer', 'sentencepiece_protos', 'rebuild_sentencepi
            'ignores_users_tokens', 'generic_m2m100', 'marian_backend', 'add_marian_pieces']
 
 # %% ../../nbs/vocab/sentencepiece_models.ipynb #dd1bc7de
-import atexit
 import json
 import re
-import shutil
+import unicodedata
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
@@ -22,10 +21,14 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import M2M100Tokenizer, MarianTokenizer, PreTrainedTokenizerFast
 
+from ..disk.errors import writing_temporary
+from ..disk.scratch import temporary_folder
 from ..errors import InputError
+from ..text.parts import text_parts
+from .composition import add_composition, letters_in, other_spellings, tells_spellings_apart
 from .generic import generic_tokenizer
 from .json_models import UNKNOWN_PENALTY, renumber_added_tokens
-from .normalizers import altered_by, sparing_charsmap
+from .normalizers import Normalize, altered_by, sparing_charsmap
 
 # %% ../../nbs/vocab/sentencepiece_models.ipynb #25562c9c
 SentencePieceTokenizer: TypeAlias = M2M100Tokenizer | MarianTokenizer
@@ -43,19 +46,40 @@ def sentencepiece_protos(tokenizer: SentencePieceTokenizer) -> dict[str, ModelPr
     return {name: ModelProto.FromString(each.serialized_model_proto()) for name, each in processors}
 
 
-def _mend_model(proto: ModelProto, characters: set[str]) -> set[str]:
-    """Give `proto` the characters, and return those that it no longer normalises."""
-    spec, spared = proto.normalizer_spec, set()
-    if spec.precompiled_charsmap:
-        normalize = normalizers.Precompiled(spec.precompiled_charsmap).normalize_str
-        if spared := altered_by(normalize, characters):
-            spec.precompiled_charsmap = sparing_charsmap(normalize, spared)
+_LETTERS = "seqlab_letters"  # those with marks, from every corpus so far: each new map needs their rules
+
+
+def _composing_rules(normalize: Normalize, spared: set[str], letters: set[str]) -> dict[str, str]:
+    """A rule for each other spelling of `letters` and of every precomposed letter."""
+    characters = map(chr, range(0xC0, 0xD7A4))  # up to the last Hangul syllable
+    precomposed = {each for each in characters if not unicodedata.is_normalized("NFD", each)}
+    return {
+        spelling: "".join(each if each in spared else normalize(each) for each in letter)
+        for letter in sorted(letters | precomposed)
+        for spelling in other_spellings(letter)
+    }
+
+
+def _mend_model(proto: ModelProto, characters: set[str], letters: set[str]) -> set[str]:
+    """Give `proto` the characters and compose `letters`. Return the characters that it no longer alters."""
+    spec = proto.normalizer_spec
+    normalize = (
+        normalizers.Precompiled(spec.precompiled_charsmap).normalize_str if spec.precompiled_charsmap else str
+    )
+    spared = altered_by(normalize, characters)
+    if spared or tells_spellings_apart(
+        SentencePieceProcessor(model_proto=proto.SerializeToString()).normalize, letters
+    ):
+        spec.precompiled_charsmap = sparing_charsmap(
+            normalize, spared, _composing_rules(normalize, spared, letters)
+        )
     score = min(piece.score for piece in proto.pieces) - UNKNOWN_PENALTY
     for character in sorted(characters - {piece.piece for piece in proto.pieces}):
         proto.pieces.add(piece=character, score=score)
     return spared
 
 # %% ../../nbs/vocab/sentencepiece_models.ipynb #72ccdbb5
+@writing_temporary("the tokenizer")
 def rebuild_sentencepiece(
     tokenizer: SentencePieceTokenizer,
     protos: dict[str, ModelProto],
@@ -65,8 +89,7 @@ def rebuild_sentencepiece(
 ) -> SentencePieceTokenizer:
     """A tokenizer with these models and new `pieces`. Marian's old tokens can be cut down to `kept`."""
     # These classes read their files again whenever they are copied, so the folder lasts as long as Python.
-    folder = Path(mkdtemp(prefix="seqlab-tokenizer-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = Path(mkdtemp(dir=temporary_folder()))
     tokenizer.save_pretrained(folder)
     for name, proto in protos.items():
         (folder / name).write_bytes(proto.SerializeToString())
@@ -93,14 +116,17 @@ def extend_sentencepiece(
 ) -> tuple[SentencePieceTokenizer, set[str]]:
     """A copy that has the characters of `batches`, and those of them that it no longer normalises."""
     processors = _processors(tokenizer)
+    letters = set(tokenizer.init_kwargs.get(_LETTERS, ()))
     characters: set[str] = set()
     used: set[str] = set()  # published vocabularies leave out some of their models' pieces
     for lines in batches:
         characters.update(*lines)
+        letters.update(*map(letters_in, lines))
         if isinstance(tokenizer, MarianTokenizer):  # it reads a leading >>fra<< as one token
             used.update(tag[0] for line in lines if (tag := re.match(r">>[\w-]+<<", line)))
         for processor in processors.values():
-            ids = set(chain.from_iterable(processor.encode(lines))) - {processor.unk_id()}
+            parts = chain.from_iterable(map(text_parts, lines))
+            ids = set(chain.from_iterable(map(processor.encode, parts))) - {processor.unk_id()}
             used.update(map(processor.id_to_piece, ids))
     characters -= ignored
 
@@ -112,10 +138,13 @@ def extend_sentencepiece(
                 f"This Marian model lacks {' '.join(unknown[:10])}, and has a separate vocabulary for each "
                 "side, which cannot be extended. Use a model with one vocabulary, or leave this one as it is."
             )
-        return rebuild_sentencepiece(tokenizer, {}, []), set()
+        characters = used = set()
     protos = sentencepiece_protos(tokenizer)
-    spared = set().union(*(_mend_model(proto, characters) for proto in protos.values()))
-    return rebuild_sentencepiece(tokenizer, protos, sorted((characters | used) - vocabulary)), spared
+    spared = set().union(*(_mend_model(proto, characters, letters) for proto in protos.values()))
+    extended = rebuild_sentencepiece(tokenizer, protos, sorted((characters | used) - vocabulary))
+    if marked := sorted(each for each in letters if len(each) > 1 and any(other_spellings(each))):
+        extended.init_kwargs[_LETTERS] = marked
+    return extended, spared
 
 # %% ../../nbs/vocab/sentencepiece_models.ipynb #185e8f2b
 def _subword_model(proto: ModelProto, vocab: dict[str, int], unknown: str) -> models.Model:
@@ -162,7 +191,9 @@ def generic_m2m100(tokenizer: M2M100Tokenizer) -> PreTrainedTokenizerFast:
             for token in _whole_tokens(tokenizer)
         ]
     )
-    return generic_tokenizer(tokenizer, backend)
+    generic = generic_tokenizer(tokenizer, backend)
+    add_composition(generic)  # its character map no longer does so, outside SentencePiece
+    return generic
 
 # %% ../../nbs/vocab/sentencepiece_models.ipynb #c9ee7d3f
 def marian_backend(tokenizer: MarianTokenizer) -> Tokenizer:

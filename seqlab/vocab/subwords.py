@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from transformers import M2M100Tokenizer, MarianTokenizer, PreTrainedTokenizerBase
 
 from ..errors import InputError
+from .composition import pipeline_spec
 from .json_models import append_pieces, rebuild_json
 from .merges import LETTERS, Join, Merge, learn_merges
 from .sentencepiece_models import add_marian_pieces, generic_m2m100, marian_backend
@@ -114,7 +115,7 @@ def add_subwords(
     if not (is_marian or tokenizer.is_fast):
         raise InputError(f"This {type(tokenizer).__name__} cannot take new pieces. Leave out subwords=.")
     backend = marian_backend(tokenizer) if is_marian else tokenizer.backend_tokenizer
-    spec = json.loads(backend.to_str())
+    spec = json.loads(backend.to_str()) if is_marian else pipeline_spec(tokenizer)
     found = _learn(backend, spec, weights, number)
     if not found.parts:
         return tokenizer, {}

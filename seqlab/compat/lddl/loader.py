@@ -8,101 +8,29 @@ __all__ = ['get_bert_pretrain_data_loader']
 # %% ../../../nbs/compat/lddl/loader.ipynb #f1563785
 import logging
 import os
-import random
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from time import strftime
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader
 from transformers import BertTokenizer
 
 from ...arrays import NO_LOSS
-from .rows import Deal, shuffled
+from .datasets import BertPretrainBinned, Logs, Samples, batch_rows, rank_and_ranks
+from .rows import Deal
 from ...errors import InputError, require_number, require_whole_number
-from ...notices import counted, notify
+from ...notices import counted
 from ...objectives.masks import hide
 from ...objectives.passages import EncoderTokens, Passages
 from ...shards.layout import MASK_COLUMNS, PAIR_COLUMNS, open_folder
 from ...shards.pieces import encoder_tokens, vocabulary_pieces
-from ...shards.reading import Cursor, Decoder, as_passages, read_rows
+from ...shards.reading import Decoder
 
-# %% ../../../nbs/compat/lddl/loader.ipynb #b42e90fb
-@dataclass(frozen=True)
-class _Logs:
-    folder: Path | None
-    threshold: int
-    node: int
-    local_rank: int
-
-    def write(self, level: int, message: str, *, local: bool = False, worker: int | None = None) -> None:
-        """Add to the node's log, which its first rank keeps, or to that of the rank or worker."""
-        if level < self.threshold or (self.local_rank and not local):
-            return
-        if level >= logging.WARNING:
-            notify(message)
-        if self.folder is not None:
-            name = f"node-{self.node}" + f"_local-{self.local_rank}" * local
-            name += "" if worker is None else f"_worker-{worker}"
-            with (self.folder / f"{name}.txt").open("a", encoding="utf-8") as file:
-                file.write(f"{strftime('%Y-%m-%d %H:%M:%S')} {logging.getLevelName(level)} {message}\n")
-
-# %% ../../../nbs/compat/lddl/loader.ipynb #b528aed3
-_BLOCK_ROWS = 4096
-
-
-@dataclass(eq=False)
-class _Samples(IterableDataset[Any]):
-    deal: Deal
-    bin_id: int
-    decoder: Decoder | None  # None for raw samples
-    raw_columns: tuple[str, ...]
-    rank: int
-    seed: int
-    buffer_size: int
-    warmup_factor: int
-    logs: _Logs
-    next_epoch: int
-    batch_size: int = 1
-    epoch: torch.Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.int64).share_memory_())
-
-    def __len__(self) -> int:
-        return self.deal.quota * self.deal.workers
-
-    def _tables(self, epoch: int, worker: int, seed: int) -> Iterator[pa.Table]:
-        files, start, stop = self.deal.share(self.seed + epoch, self.rank, worker)
-        message = f"Epoch {epoch}, bin {self.bin_id}: reading {counted(self.deal.quota, 'row')}."
-        self.logs.write(logging.INFO, message, local=True, worker=worker)
-        raw = (chunk.table for chunk in read_rows(files, start, stop, self.raw_columns))
-        return shuffled(
-            self.decoder.read(files, start, stop) if self.decoder else raw,
-            quota=self.deal.quota,
-            size=self.buffer_size,
-            warmup_factor=self.warmup_factor,
-            chance=random.Random(seed),
-        )
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._rows(int(self.epoch), getattr(get_worker_info(), "id", 0))
-
-    def _rows(self, epoch: int, worker: int) -> Iterator[Any]:
-        seed = self.seed + (epoch * self.deal.ranks + self.rank) * self.deal.workers + worker
-        cursor = Cursor(self._tables(epoch, worker, seed))
-        masks = np.random.default_rng([self.seed, epoch, self.rank, worker, self.bin_id])
-        while tables := cursor.take(-(-_BLOCK_ROWS // self.batch_size) * self.batch_size):
-            table = pa.concat_tables(tables)
-            if self.decoder:
-                passages = as_passages(table)
-                yield from ((passages, masks, row) for row in range(len(table)))
-            else:
-                yield from zip(*(table[name].to_pylist() for name in self.raw_columns), strict=True)
-
-
+# %% ../../../nbs/compat/lddl/loader.ipynb #1196dbf1
 @dataclass(frozen=True, eq=False)
 class _Collator:
     tokens: EncoderTokens
@@ -134,12 +62,6 @@ class _CountsEpochs:
     drop_last: bool
     _made_from: tuple[type, dict[str, Any]]
 
-    def _batch_rows(self) -> Iterator[int]:
-        """The rows in each batch of an epoch."""
-        deal, size = self.dataset.deal, self.dataset.batch_size
-        rounds = range(0, len(self) // deal.workers * size, size)
-        return (min(size, deal.quota - done) for done in rounds for _ in range(deal.workers))
-
     def __len__(self) -> int:
         full, rest = divmod(self.dataset.deal.quota, self.dataset.batch_size)
         return self.dataset.deal.workers * (full + bool(rest and not self.drop_last))
@@ -160,7 +82,7 @@ def _counting(base: type) -> type:
     return type(base.__name__, (_CountsEpochs, base), {})
 
 
-def _loader(samples: _Samples, base: type, options: dict[str, Any]) -> Any:
+def _loader(samples: Samples, base: type, options: dict[str, Any]) -> Any:
     loader = _counting(base)(samples, **options)
     if loader.batch_size is None:
         raise InputError("batch_size in data_loader_kwargs cannot be None, as collation works on batches.")
@@ -170,27 +92,6 @@ def _loader(samples: _Samples, base: type, options: dict[str, Any]) -> Any:
     )
     loader._made_from = base, options
     return loader
-
-
-class _Binned:
-    def __init__(self, loaders: list[Any]) -> None:
-        self._loaders = loaders
-
-    def __len__(self) -> int:
-        return sum(map(len, self._loaders))
-
-    def __iter__(self) -> Iterator[Any]:
-        first = self._loaders[0].dataset
-        chance = random.Random(first.seed + first.next_epoch)
-        return self._draw([iter(loader) for loader in self._loaders], chance)
-
-    def _draw(self, batches: list[Iterator[Any]], chance: random.Random) -> Iterator[Any]:
-        sizes = [loader._batch_rows() for loader in self._loaders]
-        left = [sum(loader._batch_rows()) for loader in self._loaders]
-        while any(left):
-            [bin_id] = chance.choices(range(len(left)), weights=left)
-            left[bin_id] -= next(sizes[bin_id])
-            yield next(batches[bin_id])
 
 # %% ../../../nbs/compat/lddl/loader.ipynb #f39f2e31
 def _tokenizer(tokenizer_class: Any, vocab_file: Any, options: Mapping[str, Any]) -> Any:
@@ -206,14 +107,14 @@ def _tokenizer(tokenizer_class: Any, vocab_file: Any, options: Mapping[str, Any]
         ) from error
 
 
-def _logs(log_dir: str | os.PathLike[str] | None, level: int | str, local_rank: int, rank: int) -> _Logs:
+def _logs(log_dir: str | os.PathLike[str] | None, level: int | str, local_rank: int, rank: int) -> Logs:
     on_a_node = torch.tensor(local_rank + 1)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         on_a_node = on_a_node.to("cuda" if torch.distributed.get_backend() == "nccl" else "cpu")
         torch.distributed.all_reduce(on_a_node, torch.distributed.ReduceOp.MAX)
     if folder := None if log_dir is None else Path(log_dir).expanduser().absolute():
         folder.mkdir(parents=True, exist_ok=True)
-    return _Logs(folder, logging.Logger("", level).level, rank // int(on_a_node), local_rank)
+    return Logs(folder, logging.Logger("", level).level, rank // int(on_a_node), local_rank)
 
 
 def get_bert_pretrain_data_loader(
@@ -258,18 +159,17 @@ def get_bert_pretrain_data_loader(
             tokens, mlm_probability, sequence_length_alignment, ignore_index, options.get("collate_fn")
         )
     options.setdefault("persistent_workers", bool(options.get("num_workers")))
-    together = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank, ranks = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if together else (0, 1)
+    rank, ranks = rank_and_ranks()
     logs, columns = (
         _logs(log_dir, log_level, local_rank, rank),
         PAIR_COLUMNS + MASK_COLUMNS * shards.has_masks,
     )
     shared = decoder, columns, rank, base_seed, shuffle_buffer_size, shuffle_buffer_warmup_factor, logs
     loaders = [
-        _loader(_Samples(Deal(files, ranks, 1), bin_id, *shared, start_epoch), data_loader_class, options)
+        _loader(Samples(Deal(files, ranks, 1), bin_id, *shared, start_epoch), data_loader_class, options)
         for bin_id, files in enumerate(shards.bins)
     ]
-    if not (used := ranks * sum(sum(loader._batch_rows()) for loader in loaders)):
+    if not (used := ranks * sum(sum(batch_rows(loader)) for loader in loaders)):
         raise InputError(
             f"{path} has {counted(shards.rows, 'row')}, too few to give each worker of each rank a batch. "
             "Use fewer workers, or leave out drop_last."
@@ -278,4 +178,4 @@ def get_bert_pretrain_data_loader(
     if used < shards.rows:
         surplus = f"{shards.rows - used:,} of {shards.rows:,} samples"
         logs.write(logging.WARNING, f"Each epoch drops {surplus}, so that all ranks take the same steps.")
-    return loaders[0] if len(loaders) == 1 else _Binned(loaders)
+    return loaders[0] if len(loaders) == 1 else BertPretrainBinned(loaders, base_seed, start_epoch)

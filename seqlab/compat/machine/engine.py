@@ -8,6 +8,7 @@ __all__ = ['Segment', 'AlignedWordPair', 'WordAlignmentMatrix', 'TranslationResu
 # %% ../../../nbs/compat/machine/engine.ipynb #48e13d17
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
@@ -71,10 +72,32 @@ class TranslationResult:
     alignment: WordAlignmentMatrix
 
 
-def _result(found: Candidate, uses_beams: bool) -> TranslationResult:
+def _machine_result(found: Candidate, confidence: float) -> Any:
+    machine, rows = import_module("machine.translation"), len(found.source_tokens)
+    builder = machine.TranslationResultBuilder(found.source_tokens)
+    for token, each in zip(found.tokens, found.token_confidences, strict=True):
+        builder.append_token(token, machine.TranslationSources.NMT, each)
+    builder.set_sequence_confidence(confidence)
+    links = machine.WordAlignmentMatrix.from_word_pairs(rows, len(found.tokens), set(found.alignment))
+    builder.mark_phrase(import_module("machine.annotations").Range.create(0, rows), links)
+    return builder.to_result(found.text)
+
+
+def _has_machine_py() -> bool:
+    try:
+        return hasattr(
+            import_module("machine.translation").TranslationResultBuilder, "set_sequence_confidence"
+        )
+    except (ImportError, AttributeError):
+        return False
+
+
+def _result(found: Candidate, uses_beams: bool, native: bool) -> TranslationResult:
+    confidence = found.confidence if uses_beams else -1.0
+    if native:
+        return _machine_result(found, confidence)
     pairs = tuple(AlignedWordPair(*pair) for pair in found.alignment)
     alignment = WordAlignmentMatrix(len(found.source_tokens), len(found.tokens), pairs)
-    confidence = found.confidence if uses_beams else -1.0
     return TranslationResult(
         found.text, found.source_tokens, found.tokens, found.token_confidences, confidence, alignment
     )
@@ -120,6 +143,7 @@ class HuggingFaceNmtEngine:
         generation_settings(loaded, self._options)
         self._batch_size, self._backoff = batch_size, oom_batch_size_backoff_mult
         self._attention = output_attentions is None or output_attentions
+        self._native = _has_machine_py()
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -149,7 +173,10 @@ class HuggingFaceNmtEngine:
                 with without_retries():
                     found = inspector.inspect(translator._reader, sources)
                 # A blank segment gets its one empty result as often as any other gets results.
-                return [[_result(each, inspector.uses_beams) for each in (best * n)[:n]] for best in found]
+                return [
+                    [_result(each, inspector.uses_beams, self._native) for each in (best * n)[:n]]
+                    for best in found
+                ]
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or self._backoff >= 0.9999 or self._batch_size == 1:
                     raise

@@ -9,6 +9,7 @@ __all__ = ['ProgressStatus', 'TrainStats', 'HuggingFaceNmtModelTrainer']
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,12 +24,17 @@ from transformers import (
 
 from .arguments import check_arguments, train_options
 from .codes import recall_added_codes
-from .folder import prepare_run
+from .folder import prepare_run, set_run_aside
+from .saving import saving_into
 from .task import SIDES, RowBatchedTranslation, read_corpus
+from ...distributed.comm import any_rank
+from ...errors import InputError
 from ...inference.generate import position_limit
 from ...inference.loading import load_encoder_decoder
 from ...models.loading import ModelSource, without_progress_bars
-from ...runs.run import Run
+from ...notices import notify
+from ...runs.resume import DifferentRun
+from ...runs.run import Run, load_run
 from ...text.preparation import prepare_text
 from ...training.loop import train
 from ...vocab.extension import extend_tokenizer
@@ -69,6 +75,25 @@ def _stats(task: RowBatchedTranslation, run: Run) -> TrainStats:
         "train_steps_per_second": len(history) / seconds,
     }
     return TrainStats(pairs, metrics)
+
+# %% ../../../nbs/compat/machine/trainer.ipynb #ff1ec591
+def _train_or_restart(start: Callable[[], Run], folder: Path, args: Seq2SeqTrainingArguments) -> Run:
+    try:
+        return start()
+    except DifferentRun as error:
+        changes = "".join(f"\n  {line}" for line in error.changes)
+    # All processes read the status before the first of them moves the folder.
+    if any_rank(load_run(folder).status != "finished" or bool(args.resume_from_checkpoint)):
+        raise InputError(
+            f"{folder} holds a run that was started differently:{changes}\nRepeat the first call to resume "
+            "it. To start again, choose another output_dir, or set training_args.overwrite_output_dir = True."
+        )
+    with args.main_process_first(local=False):
+        if args.process_index == 0:
+            notify(
+                f"This call differs from the finished run, which is now in {set_run_aside(folder)}:{changes}"
+            )
+    return start()
 
 # %% ../../../nbs/compat/machine/trainer.ipynb #bcb6b5bb
 class _Canceled(BaseException):
@@ -154,7 +179,7 @@ class HuggingFaceNmtModelTrainer:
 
         try:
             report({"step": 0})
-            run = train(task, folder, progress=report, **options)
+            run = _train_or_restart(partial(train, task, folder, progress=report, **options), folder, args)
         except _Canceled as canceled:
             raise canceled.reason from None
         if run.status == "stopped":
@@ -170,10 +195,10 @@ class HuggingFaceNmtModelTrainer:
         (task, run), folder = self._trained, Path(self._args.output_dir).expanduser()
         with self._args.main_process_first(local=False):
             if self._args.process_index == 0:
-                with without_progress_bars():
-                    task.model.save_pretrained(folder)
-                save_tokenizer(task.tokenizer, folder)
-                self._save_figures(run, folder)
+                with saving_into(folder) as new, without_progress_bars():
+                    task.model.save_pretrained(new)
+                    save_tokenizer(task.tokenizer, new)
+                    self._save_figures(run, new)
         if isinstance(self._model, PreTrainedModel):  # whose tokenizer is now the one in the folder
             self._model.name_or_path = self._model.config.name_or_path = str(folder)
 

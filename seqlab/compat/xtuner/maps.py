@@ -33,6 +33,10 @@ class Presets(dict[str, Any]):
 
 
 SYSTEM_TEMPLATE = Presets(
+    moss_sft=(
+        "Your name is {bot_name}, and you are an AI assistant. You may think before you answer, and may call "
+        "Search(query), Calculate(expression) and Solve(equation). You cannot make images or speech.\n"
+    ),
     alpaca="Carry out the task that follows.\n",
     arxiv_gentile="Read the abstract, and suggest a fitting title for its paper.\n",
     colorist="You design colour schemes. Name the colour that fits the description.\n",

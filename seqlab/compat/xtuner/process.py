@@ -8,64 +8,20 @@ __all__ = ['process', 'process_hf_dataset']
 # %% ../../../nbs/compat/xtuner/process.ipynb #2425d2e7
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
-from datasets import Dataset, DatasetDict, Features, List, Value, concatenate_datasets
+from datasets import Dataset
 
-from . import agents, maps
+from .configs import build_origin_dataset, built, row_function
 from .ranks import from_first_rank
-from .tokens import Packer, encode_fn, has_loose_system, whole_turn
-from ...errors import InputError, closest, require_whole_number, unknown_name
+from .steps import map_options, packed_rows
+from .tokens import encode_fn, has_loose_system, whole_turn
+from ...errors import InputError, require_whole_number, unknown_name
 from ...models.loading import load_tokenizer
 from ...notices import counted, notify
-
-# %% ../../../nbs/compat/xtuner/process.ipynb #03f40c3c
-_MAP_FUNCTIONS = {
-    name: function for name, function in (vars(maps) | vars(agents)).items() if name.endswith("_map_fn")
-}
-
-
-def _built(given: Any) -> Any:
-    if not (isinstance(given, Mapping) and callable(given.get("type"))):
-        return given
-    return given["type"](**{key: value for key, value in given.items() if key != "type"})
-
-
-def _function(given: Any, option: str) -> Callable[[Any], Any] | None:
-    found = _built(given)
-    if isinstance(given, str):
-        name = given.rpartition(".")[2] if given.startswith("xtuner.") else given
-        found = _MAP_FUNCTIONS.get(name) or _MAP_FUNCTIONS.get(f"{name}_map_fn")
-        if found is None and "." in name:
-            with suppress(ImportError, AttributeError, ValueError):
-                found = resolve_name(name)
-    if given is not None and not callable(found):
-        guess = closest(given, _MAP_FUNCTIONS) if isinstance(given, str) else None
-        raise TypeError(
-            f"{option} takes a function, its config, its name or its dotted path, not {given!r}."
-            + f" Did you mean {guess!r}?" * bool(guess)
-        )
-    return found
-
-
-def _chosen_split(given: Any, split: str | None) -> Dataset:
-    dataset = _built(given)
-    if isinstance(dataset, DatasetDict):
-        if split is not None and split not in dataset:
-            raise unknown_name("split", split, dataset)
-        dataset = concatenate_datasets(list(dataset.values())) if split is None else dataset[split]
-    if not isinstance(dataset, Dataset):
-        raise InputError(
-            f"dataset is a Dataset, a DatasetDict or a config that gives one, not {type(dataset).__name__}."
-        )
-    if not len(dataset):
-        raise InputError("The dataset has no rows.")
-    return dataset.with_format(None)
 
 # %% ../../../nbs/compat/xtuner/process.ipynb #ec24547f
 def _renamed(dataset: Dataset, pairs: Sequence[tuple[str, str]]) -> tuple[Dataset, dict[str, str], list[Any]]:
@@ -166,24 +122,6 @@ def _kept(dataset: Dataset, max_length: int | None) -> Dataset:
     return dataset.remove_columns(list(marks)).select(kept)
 
 # %% ../../../nbs/compat/xtuner/process.ipynb #ce9e99a3
-_ROWS_FOR_A_PROCESS = 1000
-
-
-def _packed(dataset: Dataset, length: int, varlen: bool) -> Dataset:
-    packer = Packer(length, varlen, rows=len(dataset))
-    lists = [*_TOKENS, *["cumulative_len", "position_ids"] * varlen]
-    features = Features(dict.fromkeys(lists, List(Value("int64"))) | {"length": Value("int64")})
-    if not len(dataset):
-        return Dataset.from_dict({name: [] for name in features}, features)
-
-    def pack(batch: Any) -> dict[str, Any]:
-        chunks = packer(batch)
-        return chunks | {"length": list(map(len, chunks["input_ids"]))}
-
-    options = {"remove_columns": dataset.column_names, "load_from_cache_file": False}
-    return dataset.map(pack, batched=True, features=features, desc="Packing", **options)
-
-
 def process(
     dataset: Any,
     do_dataset_tokenization: bool = True,
@@ -216,11 +154,11 @@ def process(
     require_whole_number("seed", seed, least=0)
     require_whole_number("map_num_proc", map_num_proc or 1)
     map_fn, template_fn = (
-        _function(dataset_map_fn, "dataset_map_fn"),
-        _function(template_map_fn, "template_map_fn"),
+        row_function(dataset_map_fn, "dataset_map_fn"),
+        row_function(template_map_fn, "template_map_fn"),
     )
 
-    rows, random = _chosen_split(dataset, split), np.random.default_rng(seed)
+    rows, random = build_origin_dataset(dataset, split), np.random.default_rng(seed)
     numbers: Sequence[int] = range(len(rows))
     if max_dataset_length is not None:
         require_whole_number("max_dataset_length", max_dataset_length)
@@ -235,25 +173,23 @@ def process(
         later_names,
         map_fn,
         template_fn,
-        tokenizer=load_tokenizer(_built(tokenizer)) if do_dataset_tokenization else None,
+        tokenizer=load_tokenizer(built(tokenizer)) if do_dataset_tokenization else None,
         max_length=max_length,
         with_output=input_ids_with_output,
         with_image_token=with_image_token,
         only_tokens=remove_unused_columns or pack_to_max_length,
     )
-    processes = min(map_num_proc or 1, len(rows) // _ROWS_FOR_A_PROCESS)
     rows = rows.map(
         steps,
         with_indices=True,
         remove_columns=rows.column_names if steps.only_tokens else None,
-        num_proc=processes if processes > 1 else None,
-        load_from_cache_file=False,  # its key misses an edit to an imported function
         desc="Preparing",
+        **map_options(rows, map_num_proc),
     )
     rows = _kept(rows, max_length)
     if pack_to_max_length and max_length:
         rows = rows.select(random.permutation(len(rows))) if shuffle_before_pack and len(rows) else rows
-        rows = _packed(rows, max_length, use_varlen_attn)
+        rows = packed_rows(rows, max_length, use_varlen_attn)
     rows.length = rows.select_columns("length")[:]["length"]
     return rows
 

@@ -15,12 +15,18 @@ from ...errors import InputError, unknown_name
 
 # %% ../../../nbs/compat/xtuner/templates.ipynb #76672cb9
 def _preset(
-    system: str, instruction: str, suffix: str = "", *, as_eos: bool = True, sep: str = "\n"
+    system: str,
+    instruction: str,
+    suffix: str = "",
+    *,
+    as_eos: bool = True,
+    sep: str = "\n",
+    stops: tuple[str, ...] = (),
 ) -> Presets:
     ending = {
         "SUFFIX": suffix,
         "SUFFIX_AS_EOS": bool(suffix) and as_eos,
-        "STOP_WORDS": [suffix] * bool(suffix),
+        "STOP_WORDS": [suffix] * bool(suffix) + list(stops),
     }
     return Presets(SYSTEM=system, INSTRUCTION=instruction, SEP=sep, **ending)
 
@@ -32,12 +38,24 @@ _CHATML = (
 )
 _MISTRAL = "[INST] {system} [/INST]\n", "[INST] {input} [/INST]"
 _LLAMA_HEADER = "<|start_header_id|>%s<|end_header_id|>\n\n"
+_COHERE_TURN = "<|START_OF_TURN_TOKEN|><|%s_TOKEN|>"
+_COHERE_END = "<|END_OF_TURN_TOKEN|>"
+
+# %% ../../../nbs/compat/xtuner/templates.ipynb #b292a931
+_VICUNA = (
+    "The assistant answers the user's questions fully and politely. {system}\n ",
+    "USER: {input} ASSISTANT:",
+)
+_DEEPSEEK_CODER = (
+    "You are DeepSeek Coder. Help with programming, and decline other subjects. {system}\n",
+    "### Instruction:\n{input}\n### Response:\n",
+)
 
 PROMPT_TEMPLATE = Presets(
     default=_preset("<|System|>:{system}\n", "<|User|>:{input}\n<|Bot|>:"),
     internlm_chat=_preset("<|System|>:{system}\n", "<|User|>:{input}<eoh>\n<|Bot|>:", "<eoa>"),
     internlm2_chat=_preset(*_CHATML),
-    qwen_chat=_preset(*_CHATML),
+    qwen_chat=_preset(*_CHATML, stops=("<|endoftext|>",)),
     zephyr=_preset("<|system|>\n{system}\n", "<|user|>\n{input}\n<|assistant|>\n"),
     phi3_chat=_preset(
         "<|system|>\n{system}<|end|>\n", "<|user|>\n{input}<|end|>\n<|assistant|>\n", "<|end|>"
@@ -57,6 +75,34 @@ PROMPT_TEMPLATE = Presets(
     mistral=_preset(*_MISTRAL),
     mixtral=_preset(*_MISTRAL),
     chatglm2=_preset("{system}\n", "[Round {round}]\n\n问：{input}\n\n答：", sep="\n\n"),
+    chatglm3=_preset("<|system|>\n{system}", "<|user|>\n{input}<|assistant|>\n"),
+    moss_sft=_preset("{system}\n", "<|Human|>: {input}<eoh>\n", stops=("<eoc>", "<eom>")),
+    llama2_chat=_preset(
+        "[INST] <<SYS>>\n Give useful and true answers that do no harm.\n{system}\n<</SYS>>\n [/INST] ",
+        _MISTRAL[1],
+    ),
+    code_llama_chat=_preset("{system}\n", _MISTRAL[1], sep=""),
+    baichuan_chat=_preset("{system}\n", "<reserved_102>{input}<reserved_103>"),
+    baichuan2_chat=_preset("{system}\n", "<reserved_106>{input}<reserved_107>"),
+    wizardlm=_preset(*_VICUNA),
+    vicuna=_preset(*_VICUNA),
+    wizardcoder=_preset(
+        "Carry out the task that follows.\n\n{system}\n ",
+        "### Instruction:\n{input}\n\n### Response:",
+        sep="\n\n",
+    ),
+    deepseek_coder=_preset(*_DEEPSEEK_CODER),
+    deepseekcoder=_preset(*_DEEPSEEK_CODER),
+    deepseek_moe=_preset(*_MISTRAL),
+    deepseek_v2=_preset("{system}\n\n", "User: {input}\n\nAssistant: ", "<｜end▁of▁sentence｜>", sep=""),
+    minicpm=_preset("{system}\n", "<用户> {input} <AI>"),
+    minicpm3=_preset(*_CHATML, stops=("<|endoftext|>",)),
+    cohere_chat=_preset(
+        _COHERE_TURN % "SYSTEM" + "{system}" + _COHERE_END,
+        _COHERE_TURN % "USER" + "{input}" + _COHERE_END + _COHERE_TURN % "CHATBOT",
+        _COHERE_END,
+        sep="",
+    ),
 )
 
 # %% ../../../nbs/compat/xtuner/templates.ipynb #c1f14402

@@ -114,7 +114,7 @@ class Packer:
             inner = edges[np.searchsorted(edges, start, side="right") : np.searchsorted(edges, end)]
             bounds.append([0, *(inner - start).tolist(), end - start])
         positions = [[place for size in np.diff(each) for place in range(size)] for each in bounds]
-        return chunks | {"cumulative_len": bounds, "position_ids": positions}
+        return chunks | {"cumulative_len": bounds, "position_ids": positions, "indexes": positions}
 
 # %% ../../../nbs/compat/xtuner/tokens.ipynb #49052ba4
 def _padded(instances: Sequence[Row], name: str, filler: int) -> torch.Tensor:
@@ -130,7 +130,8 @@ def _segments(instances: Sequence[Row]) -> dict[str, Any]:
         raise InputError("This row has no cumulative_len. Prepare the dataset with use_varlen_attn=True too.")
     bounds = torch.as_tensor(row["cumulative_len"], dtype=torch.int32)
     positions = _padded(instances, "position_ids" if "position_ids" in row else "indexes", 0)
-    return {"position_ids": positions, "cumulative_len": [bounds], "max_seqlen": int(bounds.diff().max())}
+    segments = {"cumulative_len": [bounds], "max_seqlen": int(bounds.diff().max())}
+    return segments | {"position_ids": positions, "indexes": positions}  # XTuner 0.1.15 reads the second
 
 
 def default_collate_fn(

@@ -28,6 +28,7 @@ from ..records import cell_text
 from ..sources import File, Source, file_rows, files_of, refuse_split, source_name, text_format
 from ...errors import InputError
 from ...notices import counted, notify
+from ...text.sources import refuse_file_names
 
 # %% ../../../nbs/corpora/formats/aligned.ipynb #533f5659
 class Pairing(NamedTuple):
@@ -134,6 +135,8 @@ class _Side:
             raise InputError(
                 f"With a target, each side is a text file or a list of texts, not {type(source).__name__}."
             )
+        else:
+            refuse_file_names(source, 'Give one path for each side, or a pattern such as "en/*.txt".')
         self.is_plain = all(kind is TEXT for _, kind in self.files)
         self.is_scripture = bool(self.files) and all(kind.verses for _, kind in self.files)
 

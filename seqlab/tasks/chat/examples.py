@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
+from numpy.typing import NDArray
 from tqdm.auto import tqdm
 from xxhash import xxh3_128
 
@@ -32,6 +33,7 @@ from ...notices import counted
 from ...objectives.answers import Located, Unclear
 from ...objectives.chat_labels import PADDING, ROLE_SHIFT, TARGET, tag_tokens, taught_messages, untag
 from ...training.report import DroppedRow, Report, TruncatedRow
+from ...vocab.encoding import encode_with_offsets
 
 # %% ../../../nbs/tasks/chat/examples.ipynb #a645a539
 _IMAGES = "it has an image, a sound or a video, and only text is trained on"
@@ -40,7 +42,7 @@ _IMAGES = "it has an image, a sound or a video, and only text is trained on"
 def _shown(row: Conversation, most: int = 120) -> str:
     def words(message: dict[str, Any]) -> str:
         calls = [f"{call['function']['name']}(...)" for call in message.get("tool_calls", ())]
-        text = " ".join([*message["content"].split(), *calls])
+        text = " ".join([*message["content"].split(maxsplit=most)[:most], *calls])
         return visible(text if len(text) <= most else f"{text[:most]}...")
 
     lines = [f"{message['role']}: {words(message)}" for message in row.messages[:8]]
@@ -101,25 +103,22 @@ class _Preparation:
         tokenizer = self._chat.tokenizer
         if getattr(tokenizer, "sanitize_control_tokens", False):
             own = tokenizer.apply_chat_template(row.messages, row.tools or None, **self._chat.options)
-            if own.input_ids != ids:
+            if own.input_ids != list(ids):
                 raise Unclear("a message spells a special token, which this tokenizer takes apart")
 
-    def _tagged(self, rows: Sequence[Conversation], first: int) -> list[list[int]]:
+    def _tagged(self, rows: Sequence[Conversation], first: int) -> list[NDArray[np.int32]]:
         found = [(number, row, each) for number, row in enumerate(rows, first) if (each := self._locate(row))]
         if not found:
             return []
         tokenizer, texts = self._chat.tokenizer, [located.text for _, _, located in found]
-        encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         unknown = tokenizer.unk_token_id if tokenizer.unk_token_id not in self._chat.stops else None
         tagged = []
-        for (number, row, located), ids, encoding in zip(
-            found, encoded.input_ids, encoded.encodings, strict=True
+        for (number, row, located), (ids, offsets) in zip(
+            found, encode_with_offsets(tokenizer, texts), strict=True
         ):
             try:
                 self._check_ids(row, ids)
-                tokens = tag_tokens(
-                    located.text, ids, encoding.offsets, located.spans, row.messages, self._rule
-                )
+                tokens = tag_tokens(located.text, ids, offsets, located.spans, row.messages, self._rule)
             except Unclear as error:
                 self._refuse(row, str(error))
                 continue
@@ -131,7 +130,7 @@ class _Preparation:
             for remark in located.remarks:
                 self._remarks[remark].append(row.line)
             self._kept.append((number, row.line, int(taught.argmax())))
-            tagged.append(tokens.tolist())
+            tagged.append(tokens)
         return tagged
 
     def run(self, conversations: Dataset, writer: RowWriter) -> dict[str, Any]:

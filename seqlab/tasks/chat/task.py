@@ -35,6 +35,7 @@ from ...models.usage import remember_usage, trained_usage
 from ...objectives.answers import Unclear
 from ...objectives.chat_labels import LOSS_RULES, ROLE_NAMES
 from .examples import ChatRows
+from ..vocabulary import report_added
 from ...training.optimizers import default_lr
 from ...training.task import Inputs, Output, Task, TokenLoss, declares_labels
 from ...vocab.chat_templates import with_template
@@ -117,7 +118,8 @@ class Chat(Task):
         self._train = ChatRows(train, self._chat, "training", **options)
         self._valid = None if held_out is None else ChatRows(held_out, self._chat, "validation", **options)
         self.report = self._train.report
-        self.report.tokens_added, self.report.valid = added, self._valid.report if self._valid else None
+        self.report.valid = self._valid.report if self._valid else None
+        report_added(self.report, self.tokenizer, added)
         self._settle_packing(pack)
         self._scored = self._samples(held_out, scored_rows)
         self.scored_rows, self.default_lr = len(self._scored), min(_HIGHEST_LR, default_lr(self.model))

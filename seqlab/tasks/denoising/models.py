@@ -32,7 +32,8 @@ from ...shards.pieces import vocabulary_pieces
 from ..encoders import sized_for
 from ...vocab.embeddings import mark_rows_in_use, require_rows
 from ...vocab.encoding import encode_texts, special_ends
-from ...vocab.sentinels import marker_id, sentinel_names
+from ...vocab.languages import stored_start_token
+from ...vocab.sentinels import marker_id, sentinel_ids, sentinel_names
 
 # %% ../../../nbs/tasks/denoising/models.ipynb #4ab1cbd0
 def text_frame(tokenizer: PreTrainedTokenizerBase) -> Frame:
@@ -81,13 +82,15 @@ def new_model(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, seed
 
 def check_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuse a pretrained model that does not go with `tokenizer`, and fill in what its config lacks."""
+    if getattr(tokenizer, "separate_vocabs", False):
+        raise InputError("Denoising needs one vocabulary, and this Marian model has one for each side.")
     require_rows(model, tokenizer)
     config = model.config
     if (
         getattr(config, "decoder_start_token_id", None) is None
         and not family_of(config).starts_from_last_label
     ):
-        start = model.generation_config.decoder_start_token_id
+        start = stored_start_token(model)
         config.decoder_start_token_id = text_frame(tokenizer).pad if start is None else start
         model.generation_config.decoder_start_token_id = config.decoder_start_token_id
 
@@ -169,15 +172,20 @@ def marker_names(denoisers: Sequence[Denoiser], fits: Sequence[Fit]) -> list[str
 
 
 def corruption_for(
-    denoisers: Sequence[Denoiser], fits: Sequence[Fit], limits: Limits, tokenizer: PreTrainedTokenizerBase
+    denoisers: Sequence[Denoiser],
+    fits: Sequence[Fit],
+    limits: Limits,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    named_sentinels: bool = False,
 ) -> Corruption:
     """The mixture in the ids of `tokenizer`, which has all its `marker_names`."""
-    frame, sentinels = text_frame(tokenizer), sentinel_names(max(fit.sentinels for fit in fits))
+    frame, sentinels = text_frame(tokenizer), max(fit.sentinels for fit in fits)
     return Corruption(
         denoisers,
         windows=np.array([fit.window for fit in fits]),
         modes=np.array([marker_id(tokenizer, each.mode) if each.mode else -1 for each in denoisers]),
-        sentinels=np.array([marker_id(tokenizer, name) for name in sentinels], dtype=np.int64),
+        sentinels=np.array(sentinel_ids(tokenizer, sentinels, by_name=named_sentinels), dtype=np.int64),
         frame=frame,
         longest_suffix=_longest_suffix(limits, frame),
         starts_word=word_starts(vocabulary_pieces(tokenizer))

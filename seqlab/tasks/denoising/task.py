@@ -39,11 +39,11 @@ from seqlab.tasks.denoising.models import (
 )
 from .sources import as_part, open_splits, split_parts
 from ..encoders import pretraining_lr
-from ..vocabulary import Vocabulary
+from ..vocabulary import Vocabulary, report_added
 from ...training.task import Dial, Task
 from ...vocab.embeddings import freeze_unsaved
 from ...vocab.languages import decoder_inputs
-from ...vocab.sentinels import with_markers
+from ...vocab.sentinels import has_byte_sentinels, with_markers
 
 # %% ../../../nbs/tasks/denoising/task.ipynb #a093e271
 _SAMPLE_TOKENS = 2**16
@@ -66,6 +66,8 @@ class Denoising(Task):
     rate, span, sampling, max_span, whole_words, permutation: for the other objectives, as in `Denoiser`.
     seed: for new weights.
     """
+
+    _named_sentinels = False
 
     def __init__(
         self,
@@ -120,9 +122,8 @@ class Denoising(Task):
         self.default_lr = pretraining_lr(self.model) if loaded is None else None
         freeze_unsaved(self.model)
 
-        self.report.tokens_added = added + self.tokenizer.convert_ids_to_tokens(
-            list(range(size, len(self.tokenizer)))
-        )
+        added += self.tokenizer.convert_ids_to_tokens(list(range(size, len(self.tokenizer))))
+        report_added(self.report, self.tokenizer, added)
         self._settle(fits)
         self.report.notes += self._train.blend_notes(self._corruption) + list(self._suffix_notes())
         row_tokens = sum(int(lengths.mean()) for lengths in self.report.lengths.values())
@@ -150,7 +151,9 @@ class Denoising(Task):
 
     def _settle(self, fits: Sequence[Fit]) -> None:
         """Make the denoisers ready, and measure a sample of their rows."""
-        self._corruption = corruption_for(self.denoisers, fits, self._limits, self.tokenizer)
+        self._corruption = corruption_for(
+            self.denoisers, fits, self._limits, self.tokenizer, named_sentinels=self._named_sentinels
+        )
         budget = _SAMPLE_TOKENS if self._across else self._limits.source  # an update's rows are of one length
         blocks = [block for _, block in islice(self._train.blocks(self._corruption, budget, 0, 0), 2)]
         self.report.lengths = {
@@ -244,8 +247,17 @@ class Denoising(Task):
         """`text` with the model's words in each gap, which is written `___`, or else continued."""
         return fill_gaps(self.model, self.tokenizer, self._corruption, text, self.report.limits)
 
+    def match_run(self, description: Mapping[str, Any] | None) -> None:
+        # The first release took ByT5's sentinels by their names, and its runs have no such entry.
+        named = description is not None and "sentinels" not in description
+        if has_byte_sentinels(self.tokenizer) and named != self._named_sentinels:
+            self._named_sentinels = named
+            self._settle(fit_mixture(self.denoisers, self._limits, self._corruption.frame))
+
     def describe(self) -> dict[str, Any]:
+        uses_bytes = has_byte_sentinels(self.tokenizer) and not self._named_sentinels
         return {
+            **({"sentinels": "the last bytes"} if uses_bytes else {}),
             "objective": self._objective,
             "denoisers": [asdict(each) for each in self.denoisers],
             "length limits": self.report.limits,

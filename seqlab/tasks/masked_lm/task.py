@@ -39,7 +39,7 @@ from seqlab.tasks.encoders import (
     pretraining_lr,
 )
 from .examples import DocumentRows, ShardRows
-from ..vocabulary import Vocabulary
+from ..vocabulary import Vocabulary, report_added
 from ...text.preparation import prepare_text
 from ...training.task import Inputs, Task, TokenLoss, declares_labels
 from ...vocab.embeddings import catch_up_embeddings, rows_in_use
@@ -147,7 +147,7 @@ class MaskedLM(Task):
             is_text = not isinstance(corpora[1], ShardFolder)
             self._valid = self._rows(corpora[1], self.report.limits["text"] if is_text else max_length, 0)
             self.report.valid = self._valid.report
-        self.report.tokens_added = added
+        report_added(self.report, self.tokenizer, added)
         if isinstance(corpora[0], ShardFolder):
             self._check_shards(corpora[0])
         elif extend and shards:
