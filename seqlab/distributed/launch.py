@@ -26,6 +26,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..disk.errors import writing_temporary
 from .broadcast import pack, unpack
 from .comm import OtherProcessFailed
 from .signals import Stop, signals_set
@@ -121,13 +122,15 @@ def _variables(rank: int, devices: int) -> dict[str, str]:
 @contextmanager
 def _started(work: Callable[..., object], devices: int) -> Iterator[_Team]:
     with ExitStack() as stack:
-        rendezvous = Path(stack.enter_context(TemporaryDirectory()), "rendezvous").as_uri()
-        file = stack.enter_context(TemporaryFile())
+        with writing_temporary("the task"):
+            rendezvous = Path(stack.enter_context(TemporaryDirectory()), "rendezvous").as_uri()
+            file = stack.enter_context(TemporaryFile())
+            spans = pack(work, file)
         orders = {
             "path": sys.path,
             "rendezvous": rendezvous,
             "file": file.fileno(),
-            "spans": pack(work, file),
+            "spans": spans,
         }
         team: _Team = {}
         for rank in range(devices):

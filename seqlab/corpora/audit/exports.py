@@ -21,6 +21,7 @@ from pyarrow import parquet
 
 from ..paths import STRUCTURED, FilePath
 from ..sides import Sides
+from ...disk.errors import writing_temporary
 from ...disk.replacing import new_file
 from ...errors import InputError
 from ...notices import counted, notify
@@ -48,8 +49,9 @@ def _write_sheet(rows: Iterable[Sequence[Any]], path: Path) -> None:
         text.data_type, text.number_format = "s", "@"  # the format keeps it text when it is edited
         return text
 
-    for row in rows:
-        sheet.append([cell(value) for value in row])
+    with writing_temporary("the table"):  # where openpyxl keeps the rows until it saves
+        for row in rows:
+            sheet.append([cell(value) for value in row])
     book.save(path)
 
 
