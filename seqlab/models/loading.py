@@ -36,6 +36,7 @@ from .lora import lora_options
 from .merging import Merge, has_adapters
 from .origin import IN_FP32, Loading, as_dtype, loading_of, note_loading
 from .shard_saving import has_weights
+from .tokenizer_classes import with_right_unknown_id
 
 # %% ../../nbs/models/loading.ipynb #4cac5100
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -107,13 +108,13 @@ def load_config(source: str | os.PathLike[str], loading: Loading = IN_FP32) -> P
 
 
 def load_tokenizer(source: TokenizerSource, loading: Loading = IN_FP32) -> PreTrainedTokenizerBase:
-    """The tokenizer that `source` names, or `source` itself if it is loaded."""
+    """The tokenizer that `source` names, or `source` itself if it is loaded and needs no correction."""
     if not isinstance(source, str | os.PathLike):
-        return source
+        return with_right_unknown_id(source)
     name = _folder_or_name(source)
     if (adapter := _adapter_in(name)) and not Path(name, "tokenizer_config.json").exists():
         return load_tokenizer(*_base_of(adapter, loading))
-    return _load(AutoTokenizer, "tokenizer", name, loading)
+    return with_right_unknown_id(_load(AutoTokenizer, "tokenizer", name, loading))
 
 
 def tokenizer_of(name: str, asked: TokenizerSource | None, loading: Loading) -> PreTrainedTokenizerBase:
