@@ -9,10 +9,11 @@ __all__ = ['References', 'aligned', 'Scores']
 import unicodedata
 from collections.abc import Iterable, Mapping, Set
 from os import PathLike
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ..display.html import as_html, table
 from ..errors import InputError
+from .names import metric_label
 from ..notices import counted
 
 # %% ../../nbs/metrics/scores.ipynb #723e55d7
@@ -40,8 +41,15 @@ def _row_references(name: str, row: object) -> list[str]:
     return [_composed(name, text) for text in texts]
 
 
+def _filled_cells(table: Any) -> list[list[Any]]:
+    rows = table.astype(object).where(table.notna(), "").itertuples(index=False)
+    return [[cell for cell in row if str(cell).strip()] or [""] for row in rows]
+
+
 def aligned(predictions: Iterable[str], references: References) -> tuple[list[str], list[list[str]]]:
     """The predictions, and the list of references for each, checked and in NFC."""
+    if hasattr(references, "itertuples"):
+        references = _filled_cells(references)
     outputs, rows = _listed("predictions", predictions), _listed("references", references)
     if len(outputs) != len(rows):
         raise InputError(
@@ -60,7 +68,8 @@ class Scores(dict[str, float]):
     """Figures by name.
 
     `signatures` gives each one's settings. A metric that is a mean over rows also fills `per_pair`
-    with each row's figure, and `intervals` with a 95% confidence interval.
+    with each row's figure, and `intervals` with a 95% confidence interval. `labels` has the name
+    that each is shown under.
     """
 
     def __init__(
@@ -70,14 +79,18 @@ class Scores(dict[str, float]):
         signatures: Mapping[str, str] | None = None,
         per_pair: Mapping[str, list[float]] | None = None,
         intervals: Mapping[str, tuple[float, float]] | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(figures)
         self.signatures = dict(signatures or {})
         self.per_pair = dict(per_pair or {})
         self.intervals = dict(intervals or {})
+        self.labels = {name: metric_label(name) for name in self} | dict(labels or {})
 
     def _columns(self) -> dict[str, list[str]]:
-        columns = {"metric": list(self), "score": [f"{figure:#.4g}" for figure in self.values()]}
+        labels = [self.labels.get(name, name) for name in self]
+        columns = {"metric": labels} | ({} if labels == list(self) else {"key": list(self)})
+        columns["score"] = [f"{figure:#.4g}" for figure in self.values()]
         if self.intervals:
             spans = {name: f"{low:#.4g} to {high:#.4g}" for name, (low, high) in self.intervals.items()}
             columns["95% interval"] = [spans.get(name, "") for name in self]

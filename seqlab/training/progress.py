@@ -13,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..display.html import as_text, headline
+from ..metrics.names import metric_label
 from ..notices import in_notebook, notify
 from ..runs.run import Run
 from .callbacks import Callback
@@ -48,7 +49,9 @@ class ProgressBar(Callback):
         self._bar.set_postfix_str("validating")
 
     def on_validation(self, run: Run, row: dict[str, Any], outputs: Sequence[Output]) -> None:
-        figures = ", ".join(f"{name} {as_text(value)}" for name, value in row.items() if name != "step")
+        figures = ", ".join(
+            f"{metric_label(name)} {as_text(value)}" for name, value in row.items() if name != "step"
+        )
         self._bar.set_postfix_str("", False)
         notify(f"Validation at update {row['step']:,}: {figures}")
 

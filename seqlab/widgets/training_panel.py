@@ -22,6 +22,7 @@ import torch
 from ..display.html import Html, as_html, as_text, headline, table, visible
 from ..distributed.processes import hardware
 from ..errors import InputError
+from ..metrics.names import metric_label
 from ..models.precision import automatic_precision
 from ..runs.checkpoint import checkpoints_in
 from ..runs.run import RECORD, Run, load_run
@@ -73,7 +74,9 @@ def _figures(run: Run, phase: str | None = None) -> Html:
     if run.step >= run.settings["steps"] or run.status == "early_stopped":
         figures.pop("time left", None)
     if run.validation_rows:
-        figures[f"validation {run.best_by}"] = as_text(run.validation_rows[-1].get(run.best_by, ""))
+        figures[f"validation {metric_label(run.best_by)}"] = as_text(
+            run.validation_rows[-1].get(run.best_by, "")
+        )
     if phase and hardware().kind == "cuda" and torch.cuda.memory_allocated():  # none, if others train
         figures["GPU memory"] = f"{torch.cuda.memory_reserved() / 2**30:.1f} GB"
     return headline(figures)
