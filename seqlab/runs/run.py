@@ -7,6 +7,7 @@ __all__ = ['FORMAT', 'RECORD', 'HISTORY', 'VALIDATION', 'MODEL_RECORD', 'Run', '
 
 # %% ../../nbs/runs/run.ipynb #c36054f9
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from matplotlib.axes import Axes
 from ..display.html import as_text, headline
 from ..display.plots import Plot, label, new_plot
 from ..errors import InputError
+from ..metrics.names import metric_label
 from .files import read_log, read_versioned, surviving
 
 # %% ../../nbs/runs/run.ipynb #d7307fff
@@ -75,6 +77,27 @@ class Run:
         columns = ["line", "source", "prediction", "references", "hit_limit"]
         return pd.DataFrame(self._saved_model().get("outputs", []), columns=columns)
 
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool = True,
+        license: str | None = None,
+        scores: Mapping[str, Mapping[str, float]] | None = None,
+        token: str | None = None,
+    ) -> str:
+        """Upload `model_dir` to the Hugging Face Hub as `repo_id`, and give the repository's address.
+
+        license: the Hub's name for one, such as "cc-by-nc-4.0"; by default the base model's.
+        scores: test scores for the card, as in `{"MAFAND test": result.scores}`.
+        token: one that can write; by default the one from `hf auth login`.
+        """
+        from seqlab.runs.hub import push_model  # loads transformers
+
+        return push_model(
+            self.model_dir, repo_id, private=private, license=license, scores=scores, token=token
+        )
+
     def plot(self) -> Plot:
         """Loss, learning rate and the deciding validation score, by update."""
         scored = self.best_by != "loss" and bool(self.validation_rows)
@@ -90,7 +113,7 @@ class Run:
         self._finish_panel(rates, "Learning rate")
         for axes in scores:
             axes.plot(validation["step"], validation[self.best_by], marker="o", markersize=4)
-            self._finish_panel(axes, f"Validation {self.best_by}")
+            self._finish_panel(axes, f"Validation {metric_label(self.best_by)}")
         return plot
 
     def _finish_panel(self, axes: Axes, title: str, legend: bool = False) -> None:
@@ -119,7 +142,7 @@ class Run:
         scores = {name: metrics[name] for name in ("train_loss", "loss", self.best_by) if name in metrics}
         named = {"train_loss": "training loss", "loss": "validation loss"}
         saved = {"model from update": metrics["step"]} if metrics else {}
-        return saved | {named.get(name, name): value for name, value in scores.items()}
+        return saved | {named.get(name, metric_label(name)): value for name, value in scores.items()}
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name} {as_text(value)}" for name, value in self._figures().items())

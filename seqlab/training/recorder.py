@@ -52,6 +52,7 @@ def _on_the_host(values: Mapping[str, Any]) -> dict[str, Any]:
 def _card(task: Task, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> str:
     return model_card(
         task.model,
+        task.tokenizer,
         task=type(task).__name__,
         options=task.describe(),
         data=task.report.summary(),
