@@ -18,6 +18,7 @@ from .demo import add_demo
 from .denoising import add_denoising, add_tokenize
 from .masking import add_masked_lm, add_shards
 from .scoring import add_score
+from .studies import add_compare, add_evaluate, add_run
 from .summaries import add_summarization, add_summarize
 from .training import STOPPED, add_translation
 from .translating import add_export, add_translate
@@ -46,12 +47,21 @@ def _parser() -> ArgumentParser:
     add_summarize(commands)
     add_reply(commands)
     add_score(commands)
+    add_evaluate(commands)
+    add_compare(commands)
+    add_run(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, and give its exit status."""
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse takes no further positional argument after a flag.
+    if rest and "recipe" in arguments and not any(each.startswith("-") for each in rest):
+        arguments.overrides = [*getattr(arguments, "overrides", ()), *rest]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return arguments.run(arguments) or 0
     except InputError as error:

@@ -26,6 +26,7 @@ from .formats.paratext import PARATEXT
 from .formats.registry import TEXT
 from .limits import MAX_CHARACTERS
 from .paths import JSON, format_of, is_pattern
+from .provenance import remembers_call
 from .records import cell_text, is_list
 from seqlab.corpora.sources import (
     File,
@@ -222,6 +223,7 @@ def stream_documents(
     return documents
 
 
+@remembers_call
 def read_documents(
     source: Source,
     *,

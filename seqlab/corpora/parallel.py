@@ -21,6 +21,7 @@ from .formats.aligned import Pairing, aligned_rows
 from .formats.base import Reading
 from .formats.zip_files import ZIP, members_for
 from .paths import is_pattern
+from .provenance import remembers_call
 from .records import cell_text, is_list
 from .sources import Source, container_of, source_name, source_rows
 from .storage import to_dataset
@@ -128,6 +129,7 @@ def parallel_corpus(
     return dataset
 
 # %% ../../nbs/corpora/parallel.ipynb #902ff5da
+@remembers_call
 def read_parallel(
     source: Source,
     target: Source | None = None,

@@ -15,6 +15,7 @@ from datasets import DatasetDict
 from .audit.checks import leaking_sides
 from .audit.measures import Array, measure
 from .audit.turns import shared_turns
+from .provenance import derived_from
 from .sides import read_sides
 from .sources import Source
 from ..errors import InputError, require_whole_number
@@ -100,4 +101,10 @@ def split(
         f"Split into {told}." + (f" {shared:,} rows stay with others that share a text." if shared else "")
     )
     dataset = sides.without_places(sides.dataset)
-    return DatasetDict({name: dataset.select(each) for name, each in rows.items()})
+    hold_out = asked | {"seed": seed}
+    return DatasetDict(
+        {
+            name: derived_from(corpus, dataset.select(each), hold_out=hold_out, part=name)
+            for name, each in rows.items()
+        }
+    )

@@ -15,6 +15,7 @@ from datasets import Dataset
 
 from .columns import Columns, Row
 from .formats.base import Reading, Remarks
+from .provenance import remembers_call
 from .records import cell_text, is_list, python_list
 from .sources import Source, source_name, source_rows
 from .storage import to_dataset
@@ -50,6 +51,7 @@ def _examples(rows: Iterator[Row], name: str, join: bool | None) -> Iterator[dic
     remarks.report(name)
 
 
+@remembers_call
 def read_summaries(
     source: Source,
     *,

@@ -18,14 +18,27 @@ import pandas as pd
 from ..display.html import Html, as_html, as_text, table
 from ..display.plots import Plot, label, new_plot
 from ..errors import InputError, require_whole_number, unknown_name
-from ..metrics.significance import METRICS, paired_test, sentence_scores
+from .evaluation import Evaluation, as_evaluation, is_evaluation
+from .jobs import run_of
+from seqlab.experiments.matching import (
+    cautions,
+    differing_settings,
+    is_per_token,
+    row_keys,
+    why_losses_differ,
+)
+from .ranking import EvaluationComparison
+from .tables import Cell, PaperTable, ResultsTable, Section, sections_html, shortened
+from ..metrics.names import metric_label
+from ..metrics.rouge import ROUGE_NAMES
+from ..metrics.significance import paired_test, sentence_scores
 from ..runs.run import Run, load_run, thinned
 
 # %% ../../nbs/experiments/compare.ipynb #2ff9eba8
 RunSource: TypeAlias = Run | str | os.PathLike[str]
 
 
-def _opened(run: RunSource) -> Run:
+def _opened(run: object) -> Run:
     if not isinstance(run, Run | str | os.PathLike):
         raise InputError(f"Each run to compare is a folder or the result of train, not {type(run).__name__}.")
     return run if isinstance(run, Run) else load_run(run)
@@ -33,108 +46,77 @@ def _opened(run: RunSource) -> Run:
 
 def _names(folders: list[Path]) -> list[str]:
     if repeated := [folder for folder, times in Counter(folders).items() if times > 1]:
-        raise InputError(f"The run in {repeated[0]} is given twice. Give each run once.")
+        raise InputError(f"{repeated[0]} is given twice. Give each folder once.")
     depth = 1
     while len({folder.parts[-depth:] for folder in folders}) < len(folders):
         depth += 1
     return [Path(*folder.parts[-depth:]).as_posix() for folder in folders]
 
-
-def _flat(entries: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in entries.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{within}{name}: ")
-        else:
-            yield f"{within}{name}", value
-
 # %% ../../nbs/experiments/compare.ipynb #116ef589
-_Predictions: TypeAlias = dict[tuple[str, tuple[str, ...], int], str]
+def _metric(run: Run) -> str:
+    if run.best_by in ("chrf", "plain_chrf", "bleu", *ROUGE_NAMES):
+        return run.best_by
+    return "chrf" if "chrf" in run.metrics else "mean-rouge"
 
 
-def _by_text(outputs: pd.DataFrame) -> _Predictions:
-    seen: Counter[tuple[str, tuple[str, ...]]] = Counter()
-    predictions = {}
-    for row in outputs.sort_values("line").itertuples():
-        texts = row.source, tuple(row.references)
-        seen[texts] += 1
-        predictions[*texts, seen[texts]] = row.prediction
-    return predictions
-
-
-def _tested(metric: str, first: _Predictions, second: _Predictions) -> dict[str, Any] | None:
-    rows = sorted(first.keys() & second.keys())
-    if len(rows) < min(len(first), len(second)):
+def _tested(metric: str, first: pd.DataFrame, second: pd.DataFrame) -> dict[str, Any] | None:
+    own, other = row_keys(first), row_keys(second)
+    shared = sorted(own.keys() & other.keys(), key=repr)
+    if len(shared) < min(len(own), len(other)):
         return None
-    references = [references for _, references, _ in rows]
-    test = paired_test(metric, [first[row] for row in rows], [second[row] for row in rows], references)
-    return {"metric": metric, "rows": len(rows), "difference": test.difference, "p_value": test.p_value}
+    first, second = first.iloc[[own[key] for key in shared]], second.iloc[[other[key] for key in shared]]
+    test = paired_test(metric, first.prediction, second.prediction, first.references)
+    return {"metric": metric, "rows": len(shared), "difference": test.difference, "p_value": test.p_value}
 
 # %% ../../nbs/experiments/compare.ipynb #f4575fa5
-def _shortened(value: Any, most: int) -> Any:
-    if isinstance(value, list):
-        value = " ".join(map(str, value))
-    if isinstance(value, str):
-        value = value.replace("\n", " ")
-        return value if len(value) <= most else f"{value[: most - 1]}…"
-    return "" if value is None else value
-
-
-def _cells(frame: pd.DataFrame) -> list[list[Any]]:
-    """The header and rows of `frame`, with its index if that has a name."""
-    named = frame.index.name is not None
-    header = [frame.index.name] * named + list(frame.columns)
-    return [header, *([_shortened(cell, 60) for cell in row] for row in frame.itertuples(index=named))]
-
-
-def _text_table(frame: pd.DataFrame) -> str:
-    rows = [[as_text(cell) for cell in row] for row in _cells(frame)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def _outputs_table(outputs: pd.DataFrame) -> Html:
     def lines(texts: Iterable[str]) -> Html:
         return Html("<br>".join(as_html(line) for text in texts for line in text.splitlines()))
 
     rows = (
-        [row.line, row.score, _shortened(row.source, 200), lines([row.prediction]), lines(row.references)]
+        [row.line, row.score, shortened(row.source, 200), lines([row.prediction]), lines(row.references)]
         for row in outputs.itertuples()
     )
     return table(["line", "score", "source", "output", "references"], rows)
 
 # %% ../../nbs/experiments/compare.ipynb #cfe62d02
-class Comparison:
+class Comparison(ResultsTable):
     """Runs side by side. `settings`, `scores` and `significance` are tables."""
 
-    def __init__(self, runs: Mapping[str, Run]) -> None:
-        self._runs = dict(runs)
-        outputs = {name: run.outputs for name, run in runs.items() if run.best_by in METRICS}
+    def __init__(self, runs: Mapping[str, Run], baseline: str | None = None) -> None:
+        if baseline is not None and baseline not in runs:
+            raise unknown_name("baseline", baseline, runs)
+        self._runs, self._baseline = dict(runs), baseline
+        outputs = {name: run.outputs for name, run in runs.items()}
         self._outputs = {name: frame for name, frame in outputs.items() if len(frame)}
 
     @cached_property
     def settings(self) -> pd.DataFrame:
         """A row for each setting or task option that is not the same in every run."""
-        stored = [dict(_flat(run.task_description | run.settings)) for run in self._runs.values()]
-        rows = {name: [each.get(name) for each in stored] for own in stored for name in own}
-        differing = {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
-        index = pd.Index(list(differing), name="setting")
-        return pd.DataFrame(list(differing.values()), index, list(self._runs), dtype=object)
+        return differing_settings(
+            {name: run.task_description | run.settings for name, run in self._runs.items()}
+        )
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """A row for each run: how far it went, and the step and figures of the model that it kept."""
+        """A row for each run: how far it went, and the step and scores of the model that it kept.
+
+        Losses and accuracies are left out if their units differ, as between two vocabularies.
+        """
         rows = [{"status": run.status, "updates": run.step, **run.metrics} for run in self._runs.values()]
-        return pd.DataFrame(rows, pd.Index(list(self._runs), name="run"))
+        scores = pd.DataFrame(rows, pd.Index(list(self._runs), name="run"))
+        has_one_unit = not why_losses_differ(self._runs.values())
+        return scores[[name for name in scores if has_one_unit or not is_per_token(name)]]
 
     @cached_property
     def significance(self) -> pd.DataFrame:
         """Each run against the first that wrote for the same rows. A positive difference favours the run."""
-        predictions = {name: _by_text(outputs) for name, outputs in self._outputs.items()}
-        names, tests = list(predictions), []
+        names, tests = sorted(self._outputs, key=lambda name: name != self._baseline), []
         for place, name in enumerate(names):
-            metric = self._runs[name].best_by
-            for baseline in (each for each in names[:place] if self._runs[each].best_by == metric):
-                if test := _tested(metric, predictions[baseline], predictions[name]):
+            for baseline in names[:place]:
+                if test := _tested(
+                    _metric(self._runs[baseline]), self._outputs[baseline], self._outputs[name]
+                ):
                     tests.append({"run": name, "baseline": baseline, **test})
                     break
         return pd.DataFrame(tests, columns=["run", "baseline", "metric", "rows", "difference", "p_value"])
@@ -151,7 +133,7 @@ class Comparison:
     def _scored(self) -> dict[str, pd.DataFrame]:
         return {
             name: rows.assign(
-                run=name, score=sentence_scores(self._runs[name].best_by, rows.prediction, rows.references)
+                run=name, score=sentence_scores(_metric(self._runs[name]), rows.prediction, rows.references)
             )
             for name, rows in self._outputs.items()
         }
@@ -190,44 +172,79 @@ class Comparison:
             label(axes, title=title, x="update", legend=axes is losses)
         return plot
 
-    def _sections(self) -> Iterator[tuple[str, pd.DataFrame | None]]:
-        yield "Scores", self.scores
+    def _numbers(self) -> pd.DataFrame:
+        return self.scores.rename(columns=metric_label)
+
+    def _paper_table(self) -> PaperTable:
+        frame = self._numbers().reset_index()
+        rows = [[Cell(as_text(value)) for value in row] for row in frame.itertuples(index=False)]
+        return PaperTable(
+            list(frame.columns), rows, ["Scores on validation.", *cautions(self._runs.values())], 2
+        )
+
+    def _sections(self) -> Iterator[Section]:
+        yield "Scores", self._numbers()
         if len(self._runs) == 1:
             return
+        yield from ((caution, None) for caution in cautions(self._runs.values()))
         yield ("Settings that differ", self.settings) if len(self.settings) else ("No setting differs.", None)
-        if len(self.significance):
-            yield "Paired tests", self.significance
-        paired = {*self.significance["run"], *self.significance["baseline"]}
-        if alone := [name for name in self._runs if name not in paired]:
+        if len(tests := self.significance):
+            yield "Paired tests", tests.assign(metric=tests["metric"].map(metric_label))
+        if silent := [name for name in self._runs if name not in self._outputs]:
+            yield f"Not tested, as they stored no validation outputs: {', '.join(silent)}.", None
+        if alone := [name for name in self._outputs if name not in {*tests["run"], *tests["baseline"]}]:
             yield f"Not tested, as no other run has outputs for the same rows: {', '.join(alone)}.", None
-
-    def __repr__(self) -> str:
-        sections = self._sections()
-        return "\n\n".join(
-            title if rows is None else f"{title}\n{_text_table(rows)}" for title, rows in sections
-        )
 
     def _repr_html_(self) -> str:
         parts: list[str] = [self.plot().html("Losses, rates and scores of each run, by update")]
-        for title, frame in self._sections():
-            if frame is None:
-                parts.append(f"<div>{as_html(title)}</div>")
-            else:
-                header, *rows = _cells(frame)
-                parts.append(f'<div style="overflow-x:auto"><b>{title}</b>{table(header, rows)}</div>')
+        parts.append(sections_html(self._sections()))
         for name in self._outputs:
             for kind, outputs in {"Best": self.best(run=name), "Worst": self.worst(run=name)}.items():
                 summary = f'<summary style="display:list-item">{kind} outputs of {as_html(name)}</summary>'
                 parts.append(f"<details>{summary}{_outputs_table(outputs)}</details>")
         return "".join(parts)
 
+# %% ../../nbs/experiments/compare.ipynb #af953603
+def _evaluation_names(sources: list[Any], evaluations: list[Evaluation]) -> list[str]:
+    for names in (
+        [each.system for each in evaluations],
+        [f"{each.system} on {each.test}" for each in evaluations],
+    ):
+        if len(set(names)) == len(names):
+            return names
+    if all(isinstance(each, str | os.PathLike) for each in sources):
+        return _names([Path(each).expanduser().absolute() for each in sources])
+    return [f"{each.system} {number}" for number, each in enumerate(evaluations, 1)]
 
-def compare(runs: Iterable[RunSource] | Mapping[str, RunSource]) -> Comparison:
-    """Set runs side by side. Each is a folder or the result of `train`; a dict gives them names."""
+
+def compare(
+    runs: Iterable[RunSource | Evaluation] | Mapping[str, RunSource | Evaluation],
+    *,
+    baseline: str | None = None,
+) -> Comparison | EvaluationComparison:
+    """Set runs or evaluations side by side, with paired significance tests.
+
+    runs: results of `train`, or results of `evaluate`, or their folders. A dict gives them names.
+    baseline: the name of the one that the others are tested against. By default it is the first, or an
+        evaluation that is named "baseline".
+
+    The result has `scores` and `significance`, and `to_markdown`, `to_latex` and `to_csv` write its table.
+    """
     if isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable):
         raise InputError('Give a list of runs, as in compare(["runs/a", "runs/b"]).')
-    opened = [_opened(run) for run in (runs.values() if isinstance(runs, Mapping) else runs)]
-    if not opened:
+    sources = list(runs.values() if isinstance(runs, Mapping) else runs)
+    given = [str(name) for name in runs] if isinstance(runs, Mapping) else None
+    if not sources:
         raise InputError("There are no runs to compare: the list is empty.")
-    names = map(str, runs) if isinstance(runs, Mapping) else _names([run.folder for run in opened])
-    return Comparison(dict(zip(names, opened, strict=True)))
+    if not any(map(is_evaluation, sources)):
+        opened = [_opened(run) for run in sources]
+        return Comparison(
+            dict(zip(given or _names([run.folder for run in opened]), opened, strict=True)), baseline
+        )
+    if any(run_of(each) for each in sources):
+        raise InputError(
+            "Compare runs with runs, or evaluations with evaluations. sl.evaluate(run, test) makes one."
+        )
+    evaluations = [as_evaluation(each) for each in sources]
+    names = given or _evaluation_names(sources, evaluations)
+    return EvaluationComparison(dict(zip(names, evaluations, strict=True)), baseline)
