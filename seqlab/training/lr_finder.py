@@ -19,15 +19,15 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from ..display.html import as_html, headline
 from ..display.plots import Plot, label, new_plot
+from ..display.progress_bars import progress_bar
 from ..distributed.comm import any_rank, synchronised_errors
 from ..distributed.processes import only_trainer, processes
 from ..distributed.signals import interrupt_sets
 from ..errors import InputError, require_number, require_whole_number, unknown_name
-from ..notices import counted
+from ..notices import counted, notify
 from .config import OPTIONS, TrainConfig
 from .settings import resolve
 from .snapshots import trial_from_initial_weights
@@ -41,9 +41,14 @@ _LEAST_FALL = 0.01  # as a share of the first loss; less than this may be roundi
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RateSweep:
-    """`history` has the `step`, `lr` and `loss` after each update. Step 0 is the model before any."""
+    """The result of `find_lr`.
+
+    history: the `step`, `lr` and `loss` after each update. Step 0 is the model before any.
+    interrupted: whether an interrupt ended the sweep before it had tried its rates.
+    """
 
     history: pd.DataFrame
+    interrupted: bool = False
 
     @property
     def suggestion(self) -> float | None:
@@ -58,6 +63,12 @@ class RateSweep:
 
     def _advice(self) -> str:
         lowest, first = self._lowest(), self.history["loss"].iloc[0]
+        if self.interrupted:
+            reached = self.history["lr"].iloc[-1]
+            return (
+                f"The sweep was interrupted at a rate of {reached:.2g}, and no higher rate was tried. Until then "
+                f"the lowest loss was {lowest['loss']:.3g}, from {first:.3g}. Run it to its end for a sound rate."
+            )
         if self.suggestion is None:
             return f"The loss never fell from {first:.3g}. Try more steps= or a wider range of rates."
         advice = f"The loss fell from {first:.3g} to {lowest['loss']:.3g}, at a rate of {lowest['lr']:.2g}."
@@ -83,7 +94,10 @@ class RateSweep:
         return f"{verdict}, from {counted(len(self.history) - 1, 'update')}. {self._advice()}"
 
     def _repr_html_(self) -> str:
-        figures = headline({"suggested lr": self.suggestion or "none", "updates": len(self.history) - 1})
+        status = {"status": "interrupted"} if self.interrupted else {}
+        figures = headline(
+            {**status, "suggested lr": self.suggestion or "none", "updates": len(self.history) - 1}
+        )
         return f"{figures}<div>{as_html(self._advice())}</div>{self.plot().html('Loss by learning rate')}"
 
 # %% ../../nbs/training/lr_finder.ipynb #34b01ede
@@ -123,7 +137,7 @@ _PROBE_BATCHES = 2
 _DIVERGED = 1.5  # times the first loss
 
 
-def _sweep(train_step: TrainStep, rates: list[float], stop: Event) -> pd.DataFrame:
+def _sweep(train_step: TrainStep, rates: list[float], stop: Event) -> RateSweep:
     plan = (batch for _, _, batch in endless_updates(train_step.task, train_step.settings))
     probe = list(islice(plan, _PROBE_BATCHES))
     rows = [{"step": 0, "lr": 0.0, "loss": (first := train_step.evaluate(probe)["loss"])}]
@@ -132,13 +146,17 @@ def _sweep(train_step: TrainStep, rates: list[float], stop: Event) -> pd.DataFra
             "The loss is not finite before any update. Check the weights, or try precision='fp32'."
         )
     quiet = not processes().is_main_process
-    with tqdm(rates, "Trying rates", unit="update", delay=5, leave=False, disable=quiet) as bar:
+    with progress_bar(rates, "Trying rates", unit="update", delay=5, disable=quiet) as bar:
         for step, rate in enumerate(bar):
             train_step.update(next(plan), step=step, rate=rate)
             rows.append({"step": step + 1, "lr": rate, "loss": train_step.evaluate(probe)["loss"]})
-            if not rows[-1]["loss"] <= _DIVERGED * first or any_rank(stop.is_set()):
+            if not rows[-1]["loss"] <= _DIVERGED * first:
                 break
-    return pd.DataFrame(rows)
+            if step + 1 < len(rates) and any_rank(stop.is_set()):
+                if not quiet:
+                    notify(f"The sweep was interrupted after {step + 1:,} of {len(rates):,} rates.")
+                return RateSweep(pd.DataFrame(rows), interrupted=True)
+    return RateSweep(pd.DataFrame(rows))
 
 # %% ../../nbs/training/lr_finder.ipynb #af4303c5
 _OPTIONS = [name for name, option in OPTIONS.items() if option.shapes_update]
@@ -170,4 +188,4 @@ def find_lr(
         stack.enter_context(_same_arrangement(task.model))
         stack.enter_context(trial_from_initial_weights(task, lora=bool(config.lora)))
         train_step = stack.enter_context(train_step_for(task, resolve(task, config)))
-        return RateSweep(_sweep(train_step, np.geomspace(lr_start, lr_end, steps).tolist(), stop))
+        return _sweep(train_step, np.geomspace(lr_start, lr_end, steps).tolist(), stop)

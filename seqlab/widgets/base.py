@@ -6,17 +6,19 @@
 __all__ = ['HtmlArea', 'PlotArea', 'control', 'button', 'row', 'show_if', 'heading', 'callout', 'View']
 
 # %% ../../nbs/widgets/base.ipynb #54b5fb60
-from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from html import escape
 from typing import Any
+from uuid import uuid4
 
 import ipywidgets as ipw
+from IPython.display import display, update_display
 
 from ..display.html import NO_FORMULAS, Html, as_html, visible
-from ..display.plots import Plot
+from ..display.plots import Picture, Plot, pictures_html
 from ..errors import InputError
+from ..notices import in_notebook
 
 # %% ../../nbs/widgets/base.ipynb #19b9eaa3
 class HtmlArea(ipw.HTML):
@@ -33,23 +35,36 @@ class HtmlArea(ipw.HTML):
         self.layout.display = None if content else "none"
 
 
-class PlotArea(ipw.Image):
-    """A place for a plot. It holds the picture and lets go of the figure."""
+class PlotArea(ipw.VBox):
+    """A place for a plot, whose panels wrap in a narrow window. It holds pictures, and lets go of the figure."""
 
     def __init__(self) -> None:
-        layout = {"max_width": "100%", "align_self": "flex-start", "object_fit": "contain", "display": "none"}
-        super().__init__(format="png", layout=layout)
+        self._pictures: list[Picture] = []
+        self._slots: list[ipw.VBox] = []
+        self._panels, self._legend = ipw.HBox(layout={"flex_flow": "row wrap"}), HtmlArea()
+        self._shared_legend = Html()
+        super().__init__([self._panels, self._legend], layout={"display": "none", "flex": "none"})
 
     def show(self, plot: Plot | None) -> None:
         """Replace what is shown, or hide the area if there is no `plot`."""
-        if plot is not None:
-            self.value = plot.png()
+        self._pictures = [] if plot is None else plot.pictures()
+        self._shared_legend = Html() if plot is None else plot.shared_legend()
+        while len(self._slots) < len(self._pictures):
+            image = ipw.Image(
+                format="png", layout={"max_width": "100%", "margin": "0", "object_fit": "contain"}
+            )
+            self._slots.append(ipw.VBox([image, HtmlArea()], layout={"max_width": "100%"}))
+        for slot, picture in zip(self._slots, self._pictures, strict=False):
+            image, legend = slot.children
+            image.value, slot.layout.width = picture.png, f"{picture.width}px"
+            legend.show(picture.legend)
+        self._panels.children = self._slots[: len(self._pictures)]
+        self._legend.show(self._shared_legend)
         self.layout.display = "none" if plot is None else None
 
     def html(self, description: str) -> str:
-        """The picture on show, if any, as an image tag for a static view."""
-        source = f"data:image/png;base64,{b64encode(self.value).decode()}"
-        return f'<img alt="{description}" style="max-width:100%" src="{source}">' if self.value else ""
+        """The plot on show, if any, as markup for a static view."""
+        return pictures_html(self._pictures, self._shared_legend, description) if self._pictures else ""
 
 # %% ../../nbs/widgets/base.ipynb #e6384d94
 def control(kind: Callable[..., Any], label: str, *, width: str = "auto", **options: Any) -> Any:
@@ -92,13 +107,12 @@ def callout(text: str, *, error: bool = False) -> Html:
 class View(ipw.VBox):
     """A widget that shows its errors, and leaves a static view where no kernel is live."""
 
-    # ipywidgets 7 displays itself through this hook, which IPython would prefer to the bundle below.
-    _ipython_display_ = None
-
     def __init__(self) -> None:
         super().__init__()
         self._message = HtmlArea()
         self._quiet = False
+        self._copy_id = f"seqlab-{uuid4().hex}"
+        self._hides_copy: ipw.HTML | None = None
 
     def _static(self) -> str:
         """The markup that stands in for the widget."""
@@ -111,6 +125,36 @@ class View(ipw.VBox):
             "text/html": f"<div {NO_FORMULAS}>{self._static()}</div>",
             "text/plain": repr(self),
         }
+
+    @property
+    def _ipython_display_(self) -> Callable[[], None] | None:
+        # IPython prefers this hook to the bundle above, unless it is None.
+        return self._display_with_copy if in_notebook() else None
+
+    def _display_with_copy(self) -> None:
+        if self._hides_copy is None:
+            style = f"<style>.{self._copy_id}{{display:none}}</style>"
+            self._hides_copy = ipw.HTML(style, layout={"display": "none"})
+            self.children = [*self.children, self._hides_copy]
+        bundle = self._repr_mimebundle_()
+        copy = self._copy(bundle.pop("text/html"))
+        display(bundle, raw=True)
+        display(copy, raw=True, display_id=self._copy_id)
+
+    def _copy(self, static: str) -> dict[str, str]:
+        # The output before the copy holds the widget, or else only the text "model not found".
+        dead = f".jp-OutputArea-child:has(+ * .{self._copy_id}) > .jupyter-widgets:not(:has(*))"
+        note = "A saved view. Run the cell again to use the controls."
+        return {
+            "text/html": f'<div class="{self._copy_id}"><style>{dead}{{display:none}}</style>'
+            f'<div style="opacity:.7">{note}</div>{static}</div>'
+        }
+
+    def _update_copy(self) -> None:
+        """Bring the static copy up to date, wherever the view has been displayed."""
+        if self._hides_copy is not None:
+            static = f"<div {NO_FORMULAS}>{self._static()}</div>"
+            update_display(self._copy(static), raw=True, display_id=self._copy_id)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}: run this cell in Jupyter to use it."

@@ -18,7 +18,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from ..arrays import NO_LOSS
 from ..batching.batch import Batch, Side
 from ..display.html import Html, as_html, headline, table
-from ..display.plots import COLOURS, INK
+from ..display.legends import INK
+from ..display.plots import COLOURS
 from ..notices import counted
 from ..training.report import TruncatedRow
 from ..training.task import Task

@@ -41,16 +41,14 @@ def rates(reports: Mapping[str, Coverage]) -> Html:
 
 def length_plot(reports: Mapping[str, Coverage]) -> Plot:
     """A histogram of each line's tokens a word. The last bar also holds the lines beyond it."""
-    plot, (axes,) = new_plot(width=7, height=2.1)
+    plot, (axes,) = new_plot(height=2.1)
     ratios = [report.line_tokens_per_word for report in reports.values()]
     top = max(2.0, *(float(np.percentile(each, 99.5)) for each in ratios))
     width = 2.0 ** np.ceil(np.log2(top / 48))  # so that whole numbers fall evenly among the bars
     edges = np.arange(0, top + 2 * width, width)
-    for number, (name, each) in enumerate(zip(reports, ratios, strict=True), 1):
+    for name, each in zip(reports, ratios, strict=True):
         lines = [0, *np.histogram(np.minimum(each, top), edges)[0]]
-        # matplotlib's font lacks most scripts.
-        shown = name if name.isascii() else f"tokenizer {number}"
-        (outline,) = axes.plot(edges, lines, drawstyle="steps-pre", label=shown)
+        (outline,) = axes.plot(edges, lines, drawstyle="steps-pre", label=name)
         axes.fill_between(edges, lines, step="pre", color=outline.get_color(), alpha=0.2, linewidth=0)
     axes.set(xlim=(0, edges[-1]), ylim=(0, None))
     axes.locator_params(axis="y", integer=True)

@@ -71,14 +71,14 @@ def samples_plot(samples: Mapping[str, Ints]) -> Plot | None:
     samples = {name: lengths for name, lengths in samples.items() if len(lengths)}
     if not samples:
         return None
-    plot, panels = new_plot(len(samples), width=max(4.5, 3.4 * len(samples)), height=2.0)
+    plot, panels = new_plot(len(samples), width=max(4.5, 3.0 * len(samples)), height=2.0)
     for axes, (name, lengths) in zip(panels, samples.items(), strict=True):
         top = int(lengths.max())
         width = -(-top // 60)
         edges = np.arange(0, top + width, width) + 0.5
         axes.stairs(np.histogram(lengths, edges)[0], edges, fill=True, color=COLOURS[0], alpha=0.75)
         axes.axvline(lengths.mean(), color=COLOURS[4], linestyle="--", label=f"mean {lengths.mean():,.1f}")
-        axes.set(xlim=(0, 1.05 * edges[-1]), ylim=(0, 1.35 * axes.get_ylim()[1]))
+        axes.set_xlim(0, 1.05 * edges[-1])
         axes.locator_params(integer=True)
         label(axes, title=f"Length of {name}", x="tokens", y="in a sample", legend=True)
     return plot

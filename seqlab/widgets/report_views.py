@@ -20,7 +20,7 @@ def lengths_plot(report: Report) -> Plot | None:
     sides = {name: lengths for name, lengths in report.lengths.items() if len(lengths)}
     if not sides:
         return None
-    plot, panels = new_plot(len(sides), width=max(6.0, 4.2 * len(sides)), height=2.2)
+    plot, panels = new_plot(len(sides), width=max(5.0, 4.2 * len(sides)), height=2.2)
     for axes, (name, lengths) in zip(panels, sides.items(), strict=True):
         limit = report.limits.get(name)
         top = int(max(np.percentile(lengths, 99.5), 1.1 * (limit or 0))) + 1
@@ -34,7 +34,7 @@ def lengths_plot(report: Report) -> Plot | None:
             axes.axvline(
                 limit + 0.5, color=COLOURS[4], linestyle="--", label=f"limit {limit:,}: {over:,} over"
             )
-        axes.set(xlim=(0, edges[-1]), ylim=(0, 1.25 * axes.get_ylim()[1]))
+        axes.set_xlim(0, edges[-1])
         axes.locator_params(integer=True)
         label(axes, title=f"Length of the {name}", x="tokens", y="rows", legend=True)
     return plot

@@ -55,7 +55,7 @@ def schedule_plot(
     log: bool = False,
 ) -> Plot:
     """The rate by step, with any `pinned` curves. The optimizer's `groups` get a panel of their own."""
-    plot, panels = new_plot(2 if groups else 1, width=8.6 if groups else 7, height=2.8)
+    plot, panels = new_plot(2 if groups else 1, width=8.6 if groups else 5, height=2.8)
     steps, rates = sample_curve(current)
     pins = {f"pin {number}": sample_curve(each) for number, each in enumerate(pinned, 1)}
     _draw(panels[0], {"current": (steps, rates)} | pins, log=log)
