@@ -6,7 +6,7 @@
 __all__ = ['Side', 'input_side', 'Batch', 'micro_batches']
 
 # %% ../../nbs/batching/batch.ipynb #b02296ca
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..arrays import Ints
+from ..corpora.addresses import AddressBook, line_numbers
 
 # %% ../../nbs/batching/batch.ipynb #6f703e76
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,8 @@ class Batch:
     lines: Ints  # each row's line in the user's file
     per_row: dict[str, Ints] = field(default_factory=dict)  # model arguments with one value a row
     groups: NDArray[np.str_] | None = None  # a name for each row, under which its loss is also logged
+    book: AddressBook | None = None  # which knows the file of each of the `codes`
+    codes: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -85,12 +88,21 @@ class Batch:
     def arrays(self) -> dict[str, Ints]:
         return {name: ids for side in self.sides.values() for name, ids in side.arrays.items()} | self.per_row
 
+    def addressed(self, book: AddressBook) -> Self:
+        """This batch, if it was made with codes of `book` in place of its lines."""
+        return replace(self, lines=line_numbers(self.lines), book=book, codes=self.lines)
+
+    def address(self, code: int) -> int:
+        """The address that one of the `codes`, or of a side's notes under "lines", stands for."""
+        return self.book.address(code) if self.book else int(code)
+
     def lines_in(self, row: int) -> list[int]:
-        """The lines in one row. A side with packed examples notes each token's under "lines"."""
+        """The addresses in one row. A side with packed examples notes each token's under "lines"."""
         for side in self.sides.values():
             if "lines" in side.notes:
-                return list(dict.fromkeys(side.notes["lines"][row, : side.lengths[row]].tolist()))
-        return [int(self.lines[row])]
+                codes = dict.fromkeys(side.notes["lines"][row, : side.lengths[row]].tolist())
+                return list(map(self.address, codes))
+        return [self.address((self.lines if self.codes is None else self.codes)[row])]
 
     def tensors(self, device: torch.device | None = None) -> dict[str, torch.Tensor]:
         """The model's arguments."""
@@ -103,6 +115,8 @@ class Batch:
             self.lines[rows],
             {name: values[rows] for name, values in self.per_row.items()},
             None if self.groups is None else self.groups[rows],
+            self.book,
+            None if self.codes is None else self.codes[rows],
         )
 
 # %% ../../nbs/batching/batch.ipynb #5bf5cc0f

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from usfmtc.reference import books
 
+from .addresses import address_text
 from .columns import Row, excerpt
 from ..errors import InputError, unknown_name
 from ..notices import counted, notify
@@ -56,7 +57,8 @@ def chosen_rows(rows: Iterable[Row], choice: str | Sequence[str] | None, name: s
     for row in rows:
         if not (found := _REFERENCE.match(row.ref.upper())):
             raise InputError(
-                f"{row.file or name}, line {row.line}, has no reference such as MAT 1:1, so books= cannot "
+                f"{address_text(row.line, row.file or name)}, has no reference such as MAT 1:1, "
+                "so books= cannot "
                 "choose. It needs USFM, USX, keyed text, or eBible's vref.txt beside the source."
             )
         fitting = [

@@ -17,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
+from .addresses import in_file
 from .columns import HEAD_ROWS, Columns, excerpt, folded
 from .fields import ignored_fields, is_flag, name_unused
 from .formats.base import Reading, Records, Remarks, chosen_split
@@ -35,7 +36,8 @@ from .formats.json_files import JSON_FILE
 from .formats.registry import format_for
 from .formats.tables import TABLE
 from .formats.workbooks import WORKBOOK
-from .records import is_list, records_in_memory
+from .origins import Origins, addressed_rows
+from .records import inner_records, is_list, records_in_memory
 from .sources import File, Source, files_of, refuse_split, source_name
 from .storage import to_dataset
 from ..errors import InputError, require_whole_number, unknown_name
@@ -102,7 +104,7 @@ def _file_records(file: File, is_header: Callable[[Sequence[str]], bool]) -> Rec
         return _unpadded(records) if kind is JSON_FILE else _from_arrow(records)
     if kind.rows and kind in (TABLE, WORKBOOK):
         rows = kind.rows(path, columns, reading)
-        return ((row.line, dict(zip(columns.names, row.values, strict=True))) for row in rows)
+        return ((in_file(row.line, path), dict(zip(columns.names, row.values, strict=True))) for row in rows)
     raise InputError(f"{path} is a {kind.name} file, which holds no conversations. {columns.shapes}")
 
 # %% ../../nbs/corpora/conversations.ipynb #f6e5715d
@@ -143,7 +145,7 @@ def _records(
         records = _file_records(source, is_header)
         head = list(islice(records, 2))
         if len(head) == 1 and (splits := _splits_in(head[0][1])):
-            return enumerate(chosen_split(splits, split, name), 1), name
+            return inner_records(chosen_split(splits, split, name), head[0][0]), name
         records = chain(head, records)
     refuse_split(reading._replace(split=split), name)
     return records, name
@@ -297,7 +299,8 @@ def read_conversations(
         raise InputError(f"{name} is not a file. Leave out format=.")
     every = (row | {"file": file.label} for file in files for row in rows(file)) if files else rows(source)
     has_files = any(file.label for file in files)
-    dataset = to_dataset(every, _SCHEMA.append(pa.field("file", pa.string())) if has_files else _SCHEMA, name)
+    schema, origins = _SCHEMA.append(pa.field("file", pa.string())) if has_files else _SCHEMA, Origins()
+    dataset = origins.attached_to(to_dataset(origins.watch(every, source), schema, name))
     found = "OASST trees" if is_tree else "your mapping" if mapping else " and ".join(layouts) or "no layout"
     told = f"{name}: read {counted(len(dataset), 'conversation')} as {found}"
     if sample is not None and sample < len(dataset):
@@ -316,7 +319,7 @@ def as_conversations(source: Source) -> Dataset:
 
 def stored_rows(conversations: Dataset) -> Iterator[list[dict[str, Any]]]:
     """The rows, some hundreds at a time, with each message and tool still in JSON."""
-    return (batch.to_pylist() for batch in conversations.with_format("arrow").iter(batch_size=500))
+    return addressed_rows(conversations, 500)
 
 
 UNNAMED = "The corpus"

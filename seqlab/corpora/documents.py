@@ -16,6 +16,7 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Dataset
 
+from .addresses import IN_MEMORY, in_file, numbered
 from .books import chosen_rows
 from .columns import Row, TextColumn, excerpt
 from .formats.aligned import RANGE
@@ -25,6 +26,7 @@ from .formats.lines import read_lines
 from .formats.paratext import PARATEXT
 from .formats.registry import TEXT
 from .limits import MAX_CHARACTERS
+from .origins import Origins, addressed_rows
 from .paths import JSON, format_of, is_pattern
 from .records import cell_text, is_list
 from seqlab.corpora.sources import (
@@ -81,7 +83,7 @@ def _document(value: object, name: str, line: int) -> Document:
 def _record_documents(source: Source, column: TextColumn, reading: Reading) -> Iterator[Document]:
     name = source_name(source)
     for row in chosen_rows(rows_in_memory(source, column, reading), reading.books, name):
-        yield _document(row.values[0], name, row.line)
+        yield _document(row.values[0], name, row.line)._replace(file=row.file)
 
 # %% ../../nbs/corpora/documents.ipynb #765ac31b
 _READ_IN_FOLDERS = {"", ".txt", ".text", ".raw", ".tokens", ".parquet", *JSON}
@@ -127,7 +129,7 @@ def _file_rows(file: File, by: str, column: TextColumn) -> Iterator[Row]:
         return
     refuse_split(file.reading, file.path)
     for each in _text_documents(Path(file.path), by, file.reading.encoding):
-        yield Row(each.line, [each.text], file.label)
+        yield Row(in_file(each.line, file.path), [each.text], file.label)
 
 
 def _path_documents(path: str, by: str, column: TextColumn, reading: Reading) -> Iterator[Document]:
@@ -172,7 +174,7 @@ def _documents(source: Source, by: str, column: TextColumn, reading: Reading) ->
             raise InputError(f"{excerpt(source)} is not a path. If it is the text itself, put it in a list.")
         return _path_documents(os.fspath(source), by, column, reading)
     if isinstance(source, Dataset) and source.data.schema.equals(_SCHEMA) and column.names == ["text"]:
-        rows = chain.from_iterable(batch.to_pylist() for batch in source.with_format("arrow").iter(256))
+        rows = chain.from_iterable(addressed_rows(source, 256))
         return (Document(row["text"] or "", row["line"], row["file"]) for row in rows)
     if isinstance(source, Dataset | pd.DataFrame | Mapping | bytes | set) or not isinstance(source, Iterable):
         return _record_documents(source, column, reading)
@@ -195,7 +197,7 @@ def _documents(source: Source, by: str, column: TextColumn, reading: Reading) ->
         )
     if isinstance(first, str) and first.strip("./") and os.path.exists(first):  # noqa: PTH110 (Path raises on a long text)
         raise InputError(f"{first!r} is a path, but strings in a list are text. Make each a pathlib.Path.")
-    return (_document(item, source_name(source), row) for row, item in enumerate(items, 1))
+    return (_document(item, source_name(source), row) for row, item in numbered(items, IN_MEMORY))
 
 
 def stream_documents(
@@ -256,4 +258,6 @@ def read_documents(
         books=books,
         headings=headings,
     )
-    return to_dataset((each._asdict() for each in documents), _SCHEMA, source_name(source))
+    origins = Origins()
+    rows = origins.watch((each._asdict() for each in documents), source)
+    return origins.attached_to(to_dataset(rows, _SCHEMA, source_name(source)))

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
+from .addresses import address_text
 from .columns import SIDES, Columns, excerpt, folded, is_language, same_language, scripts_differ
 from .formats.base import Remarks
+from .origins import addressed_rows
 from ..errors import InputError
 from ..notices import notify
 
@@ -112,7 +114,7 @@ class Fields:
 
     def _objection(self, key: Any, value: Any, line: int) -> str | None:
         if (field := self._seen[key]) not in self._languages:
-            return why_not_taught(field, value, f"{self._name}, row {line},")
+            return why_not_taught(field, value, f"{address_text(line, self._name)},")
         if isinstance(value, str) and _contradicts(value.strip(), self._languages[field]):
             return f"whose {field!r} is not {self._languages[field]!r}"
         return None
@@ -122,7 +124,7 @@ class Fields:
         for key, value in record.items():
             if self.watches(key) and (objection := self._objection(key, value, line)):
                 self._refusal = self._refusal or (
-                    f"{self._name}, row {line}, is a row {objection}: it says {excerpt(value)}. "
+                    f"{address_text(line, self._name)}, is a row {objection}: it says {excerpt(value)}. "
                     f'To read such rows all the same, pass ignore=["{key}"].'
                 )
                 if self._columns.is_side:  # leaving it out would shift every later pair
@@ -147,10 +149,10 @@ def with_fields_honoured(corpus: Dataset, used: Iterable[str]) -> Dataset:
     others = [column for column in corpus.column_names if column not in known]
     remarks, is_kept = Remarks("row"), np.ones(len(corpus), dtype=bool)
     for column in (each for each in others if folded(each) in WEIGHTS | LABELS):
-        values = corpus.select_columns(["line", column]).to_dict()
-        for row, (line, value) in enumerate(zip(values["line"], values[column], strict=True)):
+        chunks = addressed_rows(corpus.select_columns([column, *{"line", "file"} & {*corpus.column_names}]))
+        for row, (line, value) in enumerate((each["line"], each[column]) for rows in chunks for each in rows):
             try:
-                objection = why_not_taught(folded(column), value, f"{name}, line {line},")
+                objection = why_not_taught(folded(column), value, f"{address_text(line, name)},")
             except InputError as error:
                 remedy = f"To train on every row alike, call remove_columns({column!r}) on it."
                 raise InputError(f"{str(error).partition(' To train')[0]} {remedy}") from None

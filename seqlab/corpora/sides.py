@@ -9,6 +9,7 @@ __all__ = ['spoken', 'Sides', 'read_sides']
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from os import PathLike
 from typing import Any
@@ -17,11 +18,13 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Dataset
 
+from .addresses import Address
 from .columns import excerpt, folded
 from .conversations import as_conversations, read_conversations
 from .documents import read_documents
 from .formats.aligned import Pairing
-from .parallel import PAIRED_FILES, TARGET_PLACES, parallel_corpus
+from .origins import ALIGNED_TARGET, SOURCE, TARGET, Origins
+from .parallel import TARGET_PLACES, parallel_corpus
 from .records import is_list
 from .sources import holds_columns, source_name
 from .summaries import read_summaries
@@ -105,22 +108,28 @@ class Sides:
         own = [name for name in TARGET_PLACES if name in dataset.column_names]
         return dataset.remove_columns(own) if len(own) == len(TARGET_PLACES) else dataset
 
+    @cached_property
+    def origins(self) -> Origins:
+        """The files that the dataset was read from."""
+        return Origins(self.dataset)
+
     def places(self, rows: Sequence[int], side: int = 0) -> tuple[list[str], list[int]]:
-        """The file, or "", and the line of one `side` of each of these `rows`."""
+        """For one `side` of each of these `rows`, its file if the corpus has several, and its address."""
         table = self.take(rows)
         types = dict(zip(table.schema.names, table.schema.types, strict=True))
         has_own = side == 1 and TARGET_PLACES.items() <= types.items()
-        file, line = TARGET_PLACES if has_own else ("file", "line")
-        files = table[file].fill_null("").to_pylist() if types.get(file) == pa.string() else [""] * len(rows)
-        lines = table[line].to_pylist() if types.get(line) == pa.int64() else [None] * len(rows)
-        if (
-            side == 1
-            and not has_own
-            and (about := self.dataset.info.description or "").startswith(PAIRED_FILES)
-        ):
-            partners = json.loads(about.removeprefix(PAIRED_FILES))
-            files = [partners.get(each, each) for each in files]
-        return files, [each or row + 1 for each, row in zip(lines, rows, strict=True)]
+        column, part = ("target_line", TARGET) if has_own else ("line", ALIGNED_TARGET if side else SOURCE)
+        labels = table["file"].to_pylist() if types.get("file") == pa.string() else [""] * len(rows)
+        lines = table[column].to_pylist() if types.get(column) == pa.int64() else [None] * len(rows)
+        origins = [self.origins.of(label, part) for label in labels]
+        files = [
+            (origin.file if side and self.kind == "pairs" else label) if label else ""
+            for label, origin in zip(labels, origins, strict=True)
+        ]
+        if has_own:
+            files = table["target_file"].fill_null("").to_pylist()
+        numbers = (each or row + 1 for each, row in zip(lines, rows, strict=True))
+        return files, list(map(Address, numbers, origins))
 
 # %% ../../nbs/corpora/sides.ipynb #eed1d57c
 _READERS: dict[str, Callable[..., Dataset]] = {

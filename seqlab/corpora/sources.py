@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from datasets import Dataset
 
+from .addresses import Address, in_file, origin_of
 from .columns import Columns, Row, folded
 from .fields import Fields, ignored_fields, name_unused
 from .formats.base import Format, Reading, chosen_split
@@ -110,8 +111,7 @@ def holds_columns(source: FilePath, reading: Reading) -> bool:
     return not (kind in (TEXT, UNREADABLE, WIKIEXTRACTOR, WMT_SGML) or kind.verses)
 
 
-def file_rows(file: File, kind: Format, columns: Columns) -> Iterator[Row]:
-    """The wanted values of each row of a `file` of this `kind`."""
+def _file_rows(file: File, kind: Format, columns: Columns) -> Iterator[Row]:
     path, reading, _ = file
     refuse_split(reading, path)
     if kind.verses:
@@ -135,6 +135,14 @@ def file_rows(file: File, kind: Format, columns: Columns) -> Iterator[Row]:
     raise InputError(f"{path} has one text on each line, and more columns are needed. {columns.shapes}")
 
 # %% ../../nbs/corpora/sources.ipynb #707b5828
+def file_rows(file: File, kind: Format, columns: Columns) -> Iterator[Row]:
+    """The address and the wanted values of each row of a `file` of this `kind`."""
+    rows = _file_rows(file, kind, columns)
+    return (
+        row if isinstance(row.line, Address) else Row(in_file(row.line, file.path), *row[1:]) for row in rows
+    )
+
+
 def rows_in_memory(source: Any, columns: Columns, reading: Reading) -> Iterator[Row]:
     """The wanted values of each row of a `Dataset`, DataFrame or list."""
     name = source_name(source)
@@ -145,7 +153,10 @@ def rows_in_memory(source: Any, columns: Columns, reading: Reading) -> Iterator[
     else:
         refuse_split(reading, name)
     ours = {"line", "file", "ref", "references"} if isinstance(source, Dataset) else set()
-    return record_rows(records_in_memory(source), columns, name, [*ours, *ignored_fields(reading.ignore)])
+    rows = record_rows(records_in_memory(source), columns, name, [*ours, *ignored_fields(reading.ignore)])
+    if ours and "file" in source.column_names:  # it was read from several files, which must stay apart
+        return (row._replace(file=origin_of(row.line).file) for row in rows)
+    return rows
 
 
 def source_rows(source: Source, columns: Columns, reading: Reading) -> Iterator[Row]:

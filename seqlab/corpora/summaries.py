@@ -15,6 +15,7 @@ from datasets import Dataset
 
 from .columns import Columns, Row
 from .formats.base import Reading, Remarks
+from .origins import Origins
 from .records import cell_text, is_list, python_list
 from .sources import Source, source_name, source_rows
 from .storage import to_dataset
@@ -75,4 +76,6 @@ def read_summaries(
     name, rows = source_name(source), source_rows(source, columns, Reading(encoding, format, split, ignore))
     head = list(islice(rows, 1))
     schema = _SCHEMA.append(pa.field("file", pa.string())) if head and head[0].file else _SCHEMA
-    return to_dataset(_examples(chain(head, rows), name, join_summary), schema, name)
+    origins = Origins()
+    examples = origins.watch(_examples(chain(head, rows), name, join_summary), source)
+    return origins.attached_to(to_dataset(examples, schema, name))

@@ -26,6 +26,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..arrays import NO_LOSS, Flags, Ints
+from ..corpora.addresses import address_text
 from ..corpora.documents import Document
 from ..errors import InputError, require_number, require_whole_number
 from ..models.loading import load_tokenizer
@@ -197,7 +198,7 @@ def write_part(path: Path, number: int, texts: Sequence[Document], recipe: Recip
         },
         "dropped": {reason: len(each) for reason, each in dropped.items()},
         "first_dropped": {
-            reason: f"{each[0].file} line {each[0].line}".strip() for reason, each in dropped.items()
+            reason: address_text(each[0].line, each[0].file) for reason, each in dropped.items()
         },
     }
     with whole_file(path.with_suffix(".json")) as file:

@@ -66,8 +66,9 @@ class RateSweep:
         if self.interrupted:
             reached = self.history["lr"].iloc[-1]
             return (
-                f"The sweep was interrupted at a rate of {reached:.2g}, and no higher rate was tried. Until then "
-                f"the lowest loss was {lowest['loss']:.3g}, from {first:.3g}. Run it to its end for a sound rate."
+                f"The sweep was interrupted at a rate of {reached:.2g}, and no higher rate was tried. "
+                f"Until then the loss went from {first:.3g} to {lowest['loss']:.3g} at its lowest. "
+                "Run the sweep to its end before you rely on it."
             )
         if self.suggestion is None:
             return f"The loss never fell from {first:.3g}. Try more steps= or a wider range of rates."

@@ -36,7 +36,7 @@ class HtmlArea(ipw.HTML):
 
 
 class PlotArea(ipw.VBox):
-    """A place for a plot, whose panels wrap in a narrow window. It holds pictures, and lets go of the figure."""
+    """A place for a plot, whose panels wrap in a narrow window. It keeps pictures and no figure."""
 
     def __init__(self) -> None:
         self._pictures: list[Picture] = []

@@ -15,15 +15,16 @@ import ipywidgets as ipw
 import numpy as np
 
 from ..batching.batch import Batch
+from ..corpora.addresses import Origin, origin_of
 from ..display.html import Html
 from ..errors import InputError, require_whole_number
-from ..training.report import TruncatedRow
+from ..training.report import TruncatedRow, row_table
 from ..training.task import Task, require_task
 from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row, show_if
 from .batch_views import Guesses, Spelling, batch_figures, guess_table, role_legend, row_view
 from .dials import Dials, as_keywords, samples_plot
 from .paging import Pager
-from .report_views import lengths_plot, report_summary, row_lists, row_table
+from .report_views import lengths_plot, report_summary, row_lists
 
 # %% ../../nbs/widgets/batch_viewer.ipynb #870b237b
 _ROWS_ON_PAGE = 4
@@ -44,9 +45,9 @@ class BatchViewer(View):
         self._given, self._dials = task, Dials(task.dials())
         self._look_at(task)
         self._lists = row_lists(task.report)
-        self._cuts: defaultdict[int, list[TruncatedRow]] = defaultdict(list)
+        self._cuts: defaultdict[tuple[Origin, int], list[TruncatedRow]] = defaultdict(list)
         for cut in task.report.truncated_rows:
-            self._cuts[cut.line].append(cut)
+            self._cuts[origin_of(cut.line), cut.line].append(cut)
         self._lay_out(int(budget), int(seed))
         self._show_update()
         self._show_lengths()
@@ -61,10 +62,11 @@ class BatchViewer(View):
         }
 
     def _cuts_in(self, batch: Batch, row: int) -> list[TruncatedRow]:
-        # Several directions repeat line numbers, so only a side that is at its limit can be the one meant.
+        # Several directions may share a file, so only a side that is at its limit can be the one meant.
         limits = self._task.report.limits
         short = {name for name, side in batch.sides.items() if side.lengths[row] < limits.get(name, 0)}
-        return [cut for cut in self._cuts.get(int(batch.lines[row]), []) if cut.side not in short]
+        cuts = (cut for line in batch.lines_in(row) for cut in self._cuts.get((origin_of(line), line), []))
+        return [cut for cut in cuts if cut.side not in short]
 
     def _lay_out(self, budget: int, seed: int) -> None:
         self._epoch = control(ipw.BoundedIntText, "Epoch", width="120px", max=10**9)

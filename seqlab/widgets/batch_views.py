@@ -17,6 +17,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..arrays import NO_LOSS
 from ..batching.batch import Batch, Side
+from ..corpora.addresses import address_text
 from ..display.html import Html, as_html, headline, table
 from ..display.legends import INK
 from ..display.plots import COLOURS
@@ -91,7 +92,7 @@ def _chips(
             yield Chip(spelling.of(index), style, notes, tooltip, index in spelling.special)
 
 
-def _parts(side: Side, row: int) -> Iterator[tuple[str, range, bool]]:
+def _parts(batch: Batch, side: Side, row: int) -> Iterator[tuple[str, range, bool]]:
     """A row's packed examples and segments: the name, the places, and whether another example precedes."""
     length, width = side.lengths[row], side.ids.shape[1]
     examples, segments = np.zeros((2, length), dtype=np.int64)
@@ -102,7 +103,8 @@ def _parts(side: Side, row: int) -> Iterator[tuple[str, range, bool]]:
     starts = np.flatnonzero((np.diff(examples) != 0) | (np.diff(segments) != 0)) + 1
     for start, end in pairwise([0, *starts.tolist(), width]):
         names = [f"example {examples[start] + 1}"] if examples.any() else []
-        names += [f"line {side.notes['lines'][row, start]:,}"] if names and "lines" in side.notes else []
+        if names and "lines" in side.notes:
+            names.append(address_text(batch.address(side.notes["lines"][row, start])))
         names += [f"segment {segments[start]}"] if segments.any() else []
         yield ", ".join(names), range(start, end), bool(start and examples[start] > examples[start - 1])
 
@@ -122,7 +124,7 @@ _BOUNDARY = f'<div role="separator" style="grid-column:1/-1;border-top:2px dotte
 def _caption(batch: Batch, row: int, cuts: Sequence[TruncatedRow], titles: Mapping[str, str]) -> str:
     groups = [] if batch.groups is None else [str(batch.groups[row])]
     first, *others = batch.lines_in(row)
-    source = f"{1 + len(others):,} packed examples" if others else f"line {first:,}"
+    source = f"{1 + len(others):,} packed examples" if others else address_text(first)
     facts = [source, *(titles.get(group, group) for group in groups)]
     facts += [f"{name} = {values[row]}" for name, values in batch.per_row.items()]
     warnings = [f"✂ {cut.side} truncated: {counted(cut.tokens_lost, 'token')} lost" for cut in cuts]
@@ -151,14 +153,16 @@ def row_view(
     lines = []
     for name, side in batch.sides.items():
         own_links = links[name][row].tolist() if links and name in links else [0] * side.ids.shape[1]
-        for part, stretch, follows in _parts(side, row):
+        for part, stretch, follows in _parts(batch, side, row):
             title = ", ".join(filter(None, [name * (len(batch.sides) > 1 or not part), part]))
             chips = chip_line(
                 list(_chips(side, row, roles[name][row].tolist(), own_links, stretch, spelling))
             )
             lines += [_BOUNDARY] * follows
-            lines.append(f'<div style="opacity:.8;padding-top:5px">{as_html(title)}</div>{chips}')
-    grid = "display:grid;grid-template-columns:max-content minmax(0,1fr);gap:3px 12px"
+            lines.append(
+                f'<div style="opacity:.8;padding-top:5px;overflow-wrap:break-word">{as_html(title)}</div>{chips}'
+            )
+    grid = "display:grid;grid-template-columns:fit-content(30%) minmax(0,1fr);gap:3px 12px"
     body = f'{_caption(batch, row, cuts, titles or {})}<div style="{grid}">{"".join(lines)}</div>'
     return Html(f'<div style="padding:6px 0;border-top:1px solid #8884">{body}</div>')
 

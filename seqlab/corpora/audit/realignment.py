@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..addresses import origin_of
 from .checks import Finding, Measured
 from .evidence import Evidence
 from .lengths import Lengths
@@ -101,19 +102,20 @@ def _slip(sides: Sides, change: Change) -> tuple[Slip, str]:
     )
     slip, step = Slip(lines[0], change.after, lines[1], lines[2], files[0]), change.after - change.before
     longer, shorter = sides.names[::-1] if step > 0 else sides.names
-    place = f"At line {slip.line}"
+    own = origin_of(slip.line)
+    place = f"At {own.unit} {slip.line}"
     if slip.latest - slip.earliest > 50:
-        place = f"Somewhere between lines {slip.earliest} and {slip.latest}"
+        place = f"Somewhere between {own.unit}s {slip.earliest} and {slip.latest}"
     elif slip.earliest != slip.latest:
         place += f" (or from {slip.earliest} to {slip.latest})"
     [file], [line] = sides.places([min(max(change.row + change.before, 0), last)], 1)
     other = (
-        f", which is line {line} of {file or sides.names[1]}"
+        f", which is {origin_of(line).unit} {line} of {origin_of(line).file or sides.names[1]}"
         if (file, line) != (slip.file, slip.line)
         else ""
     )
     return slip, (
-        f"{place} of {slip.file or sides.names[0]}{other}: {longer} has "
+        f"{place} of {own.file or sides.names[0]}{other}: {longer} has "
         f"{counted(abs(step), 'line')} that {shorter} lacks."
         + (" From there the sides are in step again." if change.after == 0 else "")
     )

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Dataset
 
+from ..addresses import address_text, is_among
 from .characters import mended
 from .checks import Finding, Measured
 from .exports import write_table
@@ -100,7 +101,7 @@ class AuditReport:
             for start in range(0, len(rows), _CHUNK):
                 some = rows[start : start + _CHUNK]
                 places = zip(*self._corpus.sides.places(pairs[some, side].tolist(), side), strict=True)
-                found[some] |= [place in lines or ("", place[1]) in lines for place in places]
+                found[some] |= [is_among(*place, lines) for place in places]
         return found
 
     def _confidence(self, finding: Finding, row: int) -> str:
@@ -127,7 +128,7 @@ class AuditReport:
         others = finding.other[0].places(finding.other[1][rows].tolist()) if finding.other else None
         for number, ((file, line), row, side) in enumerate(zip(places, texts, at_fault, strict=True)):
             culprit = finding.detail(side, row[side]) if finding.detail else ""
-            other = f"{others[0][number]} line {others[1][number]}".strip() if others else ""
+            other = address_text(others[1][number], others[0][number]) if others else ""
             yield Example(file, line, "" if finding.side is None else sides.names[side], culprit, other, row)
 
     def _table(self, checks: Sequence[str]) -> tuple[list[str], Iterator[list[Any]]]:
@@ -136,13 +137,15 @@ class AuditReport:
                 found = np.flatnonzero(self._findings[check].rows)
                 for start in range(0, len(found), _CHUNK):
                     finding, some = self._findings[check], found[start : start + _CHUNK]
-                    for row, (*about, texts) in zip(some, self._examples(finding, some), strict=True):
+                    for row, example in zip(some, self._examples(finding, some), strict=True):
+                        file, line, *about, texts = example
                         is_spared = check in self._drop and not self._to_drop[check][row]
                         action = "kept" if is_spared else self._action(check)
                         cut = (
                             text[:_CELL_CHARACTERS] + "…" * (len(text) > _CELL_CHARACTERS) for text in texts
                         )
-                        yield [check, action, *about, *cut, self._confidence(finding, row)]
+                        confidence = self._confidence(finding, row)
+                        yield [check, action, file, int(line), *about, *cut, confidence, example.place]
 
         return [
             "check",
@@ -154,6 +157,7 @@ class AuditReport:
             "same_as",
             *self._corpus.sides.names,
             "confidence",
+            "address",
         ], rows()
 
     def findings(self, check: str | None = None) -> pd.DataFrame:
@@ -197,7 +201,7 @@ class AuditReport:
             f"Kept {len(kept):,} of {counted(self.rows, 'row')}. Dropped: {reasons}."
             + (f" Put the sides back in step at {counted(len(self.slips), 'place')}." if self.slips else "")
         )
-        return self._corpus.sides.without_places(cleaned)
+        return self._corpus.sides.without_places(self._corpus.sides.origins.attached_to(cleaned))
 
     def _sections(self) -> Iterator[Section]:
         for check, finding in self._findings.items():

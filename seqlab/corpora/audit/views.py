@@ -12,6 +12,7 @@ from html import escape
 from textwrap import fill
 from typing import NamedTuple
 
+from ..addresses import address_text
 from ...display.html import Html, as_html, headline, isolated, table, visible
 from ...notices import counted
 
@@ -26,7 +27,7 @@ class Example(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{self.file} line {self.line}".strip()
+        return address_text(self.line, self.file)
 
 
 class Section(NamedTuple):

@@ -13,6 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..addresses import IN_MEMORY, Address, Origin, address_text, numbered, origin_of
 from ..columns import HEAD_ROWS, Row, SideColumn, excerpt, folded
 from .base import Format, Reading, Verse
 from .keyed import KEY_HEADERS, Entry, joined_rows, keyed_rows, opening_keys, plain_key
@@ -45,14 +46,15 @@ def _line_rows(sides: Sequence[Iterator[Row]], names: Sequence[str], pairing: Pa
         if one and other:
             if one.ref and other.ref and pairing.by is None and plain_key(one.ref) != plain_key(other.ref):
                 raise InputError(
-                    f"{names[0]}, line {one.line}, has the id {excerpt(one.ref)}, but {names[1]}, line "
-                    f'{other.line}, has {excerpt(other.ref)}. Say how to pair them: paired_by="key" '
-                    'or "line".'
+                    f"{address_text(one.line, names[0])}, has the id {excerpt(one.ref)}, but "
+                    f"{address_text(other.line, names[1])}, has {excerpt(other.ref)}. "
+                    'Say how to pair them: paired_by="key" or "line".'
                 )
             counts, line = [number, number], one.line
             yield Row(line, (one.values[0], other.values[0]), one.file, "", (other.file, other.line))
         else:
-            row, line = one or other, one.line if one else line + 1
+            row = one or other
+            line = one.line if one else Address(line + 1, origin_of(line))
             counts[int(one is None)] = number
             surplus_has_text = surplus_has_text or bool(str(row.values[0]).strip())
             if pairing.unequal:
@@ -153,12 +155,14 @@ class _Side:
 
     def rows(self) -> Iterator[Row]:
         if not isinstance(self._source, str | PathLike):
-            yield from (Row(number, [text]) for number, text in enumerate(self._source, 1))
+            yield from (Row(number, [text]) for number, text in numbered(self._source, IN_MEMORY))
         for file, kind in self.files:
             if kind is TEXT:
                 refuse_split(file.reading, file.path)
                 lines = read_lines(file.path, encoding=file.reading.encoding)
-                yield from (Row(number, (line,), file.label) for number, line in enumerate(lines, 1))
+                yield from (
+                    Row(number, (line,), file.label) for number, line in numbered(lines, Origin(file.path))
+                )
             else:
                 yield from (row._replace(file=file.label) for row in file_rows(file, kind, self.column))
 
@@ -202,7 +206,7 @@ def _by_id(side: _Side) -> dict[str, Entry]:
         if not row.ref or (key := plain_key(row.ref)) in entries:
             problem = f"repeats the id {excerpt(row.ref)}" if row.ref else "has no field 'id'"
             raise InputError(
-                f'{side.name}, line {row.line}, {problem}. Mend it, or pair with paired_by="line".'
+                f'{address_text(row.line, side.name)}, {problem}. Mend it, or pair with paired_by="line".'
             )
         entries[key] = Entry(row.line, row.ref, cell_text(row.values[0], side.name, row.line), None, row.file)
     return entries

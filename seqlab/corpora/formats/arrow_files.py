@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..addresses import Origin, numbered
 from .base import Format, Probe, Reading, Records, chosen_split
 from .json_files import json_records
 from ..limits import check_unpacked
@@ -38,7 +39,7 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
 def arrow_records(path: str, reading: Reading) -> Records:
     """Each record with its number."""
     try:
-        yield from enumerate(_rows(Path(path).expanduser()), 1)
+        yield from numbered(_rows(Path(path).expanduser()), Origin(path, "row"))
     except (FileNotFoundError, PermissionError) as error:
         raise cannot_open(path, error) from None
     except (OSError, pa.ArrowException) as error:

@@ -14,6 +14,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
+from ..addresses import origin_of
 from ..columns import HEAD_ROWS, Columns, Row
 from ...errors import unknown_name
 from ...notices import counted, notify
@@ -121,4 +122,5 @@ class Remarks:
     def report(self, name: str) -> None:
         for remark, count in self._counts.items():
             told = remark.replace("{}", counted(count, self._noun), 1)
-            notify(f"{name}: {told}. The first is at line {self._first[remark]}.")
+            first = self._first[remark]
+            notify(f"{name}: {told}. The first is at {origin_of(first).unit} {first}.")

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ..addresses import address_text
 from ..columns import excerpt
 from ..fields import LABELS, WEIGHTS, is_flag, why_not_taught
 from .base import Remarks
@@ -159,7 +160,7 @@ def _objection(row: Conversation, fields: Mapping[str, Any]) -> str | None:
                 "or false "
                 f'for good and bad answers. If it is a class, pass ignore=["{name}"].'
             )
-        if objection := why_not_taught(name, fields[name], f"{row.name}, row {row.line},"):
+        if objection := why_not_taught(name, fields[name], f"{address_text(row.line, row.name)},"):
             return objection
     return None
 
@@ -219,7 +220,9 @@ def _tree_messages(line: int, record: Any, name: str) -> Iterator[dict[str, Any]
         fields = filled_fields(node) if isinstance(node, Mapping) else {}
         rank = fields.get("rank", float("inf"))
         if not (isinstance(fields.get("message_id"), str | int) and isinstance(rank, int | float)):
-            raise InputError(f"{name}, row {line}, needs a 'message_id', and a number or null as its 'rank'.")
+            raise InputError(
+                f"{address_text(line, name)}, needs a 'message_id', and a number or null as its 'rank'."
+            )
         yield {
             "id": fields["message_id"],
             "parent": fields.get("parent_id") or parent,

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from ..addresses import address_text
 from ..columns import excerpt, folded
 from ..records import cell_text, is_list, python_list
 from ...errors import InputError
@@ -95,7 +96,7 @@ class Conversation:
     unused: dict[str, None] = field(default_factory=dict)  # the fields that were passed over
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.name}, row {self.line}, {problem}")
+        return InputError(f"{address_text(self.line, self.name)}, {problem}")
 
     def text(self, value: Any) -> str:
         """The text of a cell, or of a list of parts, whose images are set aside."""

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import regex
 
+from ..addresses import address_text
 from ..columns import Columns, Row, excerpt
 from ..fields import Fields
 from ...errors import InputError
@@ -138,7 +139,7 @@ def grid_rows(
     for number, cells in _without_padding(rows, layout.width, columns.is_side):
         if len(cells) > layout.width and _filled(cells[layout.width :]):
             raise InputError(
-                f"{name}, line {number}, has {len(cells)} cells where {layout.width} were expected. "
+                f"{address_text(number, name)}, has {len(cells)} cells where {layout.width} were expected. "
                 f'Wrap text that holds {layout.separator!r} in "...", or give every column a header.'
             )
         if len(cells) <= last:
@@ -146,7 +147,8 @@ def grid_rows(
         cells += [""] * (layout.width - len(cells))
         values = [text(cells[position]) for position in layout.positions]
         if values == labels or (
-            values[0].casefold() in spellings and _is_header_again(cells, layout, f"{name}, line {number},")
+            values[0].casefold() in spellings
+            and _is_header_again(cells, layout, f"{address_text(number, name)},")
         ):
             repeats += 1
         elif not watched or others.keeps(number, {label: cells[i] for i, label in watched.items()}):

@@ -14,6 +14,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..addresses import Address, Origin, numbered
 from .base import Format, Probe, Reading, Records
 from .lines import check_decoded, open_text
 from ..limits import MAX_CHARACTERS, MAX_NESTING
@@ -132,12 +133,12 @@ class _Window:
         return value
 
 # %% ../../../nbs/corpora/formats/json_files.ipynb #7e692f1e
-def _items(window: _Window) -> Iterator[Any]:
-    """The values of an array whose opening bracket has been read."""
+def _items(window: _Window) -> Iterator[tuple[int, Any]]:
+    """The values of an array whose opening bracket has been read, each after the line on which it starts."""
     while not window.skip("]"):
         if not window.peek():
             raise window.error("ends before its array is closed. The file may have been cut short.")
-        yield window.value()
+        yield window.line, window.value()
         if not window.skip(",") and window.peek() not in ("]", ""):
             raise window.error("is not valid JSON. Put a comma between the items of an array.")
 
@@ -145,28 +146,33 @@ def _items(window: _Window) -> Iterator[Any]:
 def json_records(
     path: FilePath, encoding: str, *, numbers: bool = False, is_part: Callable[[Any], bool] | None = None
 ) -> Iterator[tuple[int, Any]]:
-    """Each record of a JSON array or of JSON Lines, with its number.
+    """Each record of a JSON array or of JSON Lines, after its address.
+
+    That is the line on which it starts, or its position if the items of an array share a line.
 
     numbers: whether numbers are given as such, and not as text.
     is_part: says of an array's first item that it is only a part, so that the array is one record.
     """
     with open_text(path, encoding) as file:
         window, count = _Window(file, path, encoding, _AS_NUMBERS if numbers else _AS_TEXT), 0
+        lines, records, share_lines = Origin(str(path)), Origin(str(path), "record"), False
         while window.peek():
-            line = window.line
+            line = Address(window.line, lines)
             if not window.skip("["):
                 yield line, window.value()
             elif window.peek() in ("{", "[", "]"):
                 items = _items(window)
-                first = list(islice(items, 1))
-                if first and is_part and is_part(first[0]):
-                    yield line, [*first, *items]
+                head = list(islice(items, 2))
+                if head and is_part and is_part(head[0][1]):
+                    yield line, [item for _, item in chain(head, items)]
                     continue
-                for record in chain(first, items):
+                if not count:
+                    share_lines = len(head) == 2 and head[0][0] == head[1][0]
+                for start, record in chain(head, items):
                     count += 1
-                    yield count, record
+                    yield Address(count, records) if share_lines else Address(start, lines), record
             else:
-                yield line, list(_items(window))
+                yield line, [item for _, item in _items(window)]
 
 # %% ../../../nbs/corpora/formats/json_files.ipynb #c345ce24
 def _columns_as_rows(record: Any) -> list[dict[str, Any]]:
@@ -204,7 +210,7 @@ def _records(path: str, reading: Reading) -> Records:
     )
     if may_be_table and (rows := _columns_as_rows(head[0][1])) and _is_one_object(path, reading.encoding):
         notify(f"{path} holds its texts column by column: reading them as {counted(len(rows), 'row')}.")
-        return enumerate(rows, 1)
+        return numbered(rows, Origin(path, "record"))
     return chain(head, records)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
+from ..addresses import Origin, numbered
 from .base import Format
 from ..limits import check_unpacked
 from ..paths import FilePath, cannot_open
@@ -38,7 +39,7 @@ def parquet_records(
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each record with its number. `choose` picks among the column names, or gives None for all."""
     try:
-        yield from enumerate(_records(Path(path).expanduser(), choose), 1)
+        yield from numbered(_records(Path(path).expanduser(), choose), Origin(str(path), "row"))
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise cannot_open(path, error) from None
     except (OSError, UnicodeError, pa.ArrowException) as error:

@@ -21,6 +21,7 @@ from defusedxml import DefusedXmlException
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
+from ..addresses import Address, Origin
 from ..columns import HEAD_ROWS, Columns, Row, excerpt, folded
 from ..fields import Fields
 from .base import Format, Probe, Reading
@@ -201,7 +202,9 @@ def workbook_rows(source: FilePath, columns: Columns, reading: Reading) -> Itera
         others = Fields(columns, [layout.header[i] for i in layout.positions if layout.header], name, ())
         also = [i for i, label in enumerate(layout.header) if others.watches(label) or folded(label) == "id"]
         cells = _data(path, book[title], name, layout, also, _results(path, title, layout.width, stack))
-        yield from grid_rows(name, cells, layout, columns, reading.ignore)
+        sheet = Origin(name, "row")
+        rows = ((Address(number, sheet), row) for number, row in cells)
+        yield from grid_rows(name, rows, layout, columns, reading.ignore)
 
 
 def _is_workbook(probe: Probe) -> bool:
