@@ -96,7 +96,7 @@ def time_task(model: str, pairs: Any, repeats: int) -> None:
     time("Row", [1, 5, 9])
     time("Next update")
     time("Epoch", range(repeats + 1))
-    time("Batch tokens", range(2048, 2049 + repeats))
+    time("Batch tokens", [str(tokens) for tokens in range(2048, 2049 + repeats)])
     find(viewer, "List").value = "truncated"
     time("Next entries")
     for name, options in {"alone": {}, "with rate groups": {"task": task}}.items():

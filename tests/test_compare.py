@@ -57,7 +57,7 @@ def test_a_mixture_of_runs_is_shown_and_only_those_that_share_rows_are_tested(ru
     assert comparison.scores.chrf.notna().tolist() == [False] * 5 + [True]
     assert "same rows: elsewhere, unvalidated, translation." in repr(comparison)
     panels = comparison.plot().axes
-    assert [axes.get_title("left") for axes in panels[3:]] == ["Validation mean-rouge", "Validation chrf"]
+    assert [axes.get_title("left") for axes in panels[3:]] == ["Validation mean-rouge", "Validation chrF++"]
     assert len({axes.lines[-1].get_color() for axes in panels}) == 1
     assert panels[0].lines[1].get_ydata().tolist() == runs["good"].history.loss.tolist()
 

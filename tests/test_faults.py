@@ -235,7 +235,7 @@ def test_a_loss_that_is_not_finite_is_logged_with_its_lines_in_every_job(folders
     assert_same_weights(seen[0], seen[1])
     assert any(not torch.equal(seen[1][name], seen[2][name]) for name in seen[1])
     _, spoiled, *_ = task.updates(batch_tokens=240, seed=0, epoch=0)
-    assert sl.load_run(tmp_path).history["skipped_lines"].dropna().tolist() == [sorted(spoiled.lines)]
+    assert sl.load_run(tmp_path).history["skipped_lines"].dropna().tolist() == [spoiled.all_lines()]
 
 
 def test_tensorboard_gets_each_update_once_across_a_kill(train, tmp_path):

@@ -85,6 +85,7 @@ def test_an_interrupt_gives_the_result_so_far(task):
     before = state(task.model)
     sweep = sl.find_lr(task, optimizer=disturbing(lambda: signal.raise_signal(signal.SIGINT)), **QUICK)
     assert sweep.history.step.tolist() == [0, 1, 2]
+    assert sweep.interrupted and all("was interrupted" in each for each in (repr(sweep), sweep._repr_html_()))
     assert state(task.model) == before
 
 

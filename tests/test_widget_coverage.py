@@ -197,10 +197,46 @@ def test_length_is_plotted_against_subwords_and_extend_learns_them(tiny_folder):
     lengths = subword_lengths(page.widget.tokenizer, lines)
     assert lengths[0] > 4 and lengths.iloc[-1] == 1
     page.click("Plot lengths")
-    assert page.pictures[-1] == subword_plot(lengths).png()
+    assert page.pictures[-1] == subword_plot(lengths).pictures()[0].png
     page.set("Side", "few")
     assert len(page.pictures) == 1
     page.click("Plot lengths", error="at least ten")
     page.set("Subwords", 50)
     page.click("Extend")
     assert page.widget.tokenizer.tokenize("ŋgɔlɔ") == ["▁ŋgɔlɔ"]
+    page.set("Side", "new")
+    page.click("Plot lengths")
+    assert page.pictures[-1] == subword_plot(lengths).pictures()[0].png  # the original's curve
+
+
+def test_lengths_of_marians_source_side_agree_with_coverage(tiny_folder, monkeypatch):
+    line, plotted = "The dog sleeps in the garden.", []
+    as_source, as_target = (sl.coverage(tiny_folder("marian"), line, target=each) for each in (False, True))
+    monkeypatch.setattr("seqlab.widgets.coverage_explorer.subword_plot", plotted.append)
+    page = Driver(sl.CoverageExplorer(tiny_folder("marian"), {"en": [line] * 10, "de": [line] * 10}))
+    for side in ("en", "de"):
+        page.set("Side", side)
+        page.click("Plot lengths")
+    assert plotted[0][0] == as_source.tokens_per_word != as_target.tokens_per_word == plotted[1][0]
+
+
+def test_a_double_click_acts_once(page, tiny_folder, tmp_path):
+    typed = {"Subwords": "5", "Another tokenizer": str(tiny_folder("bart")), "Save in": str(tmp_path / "new")}
+    for label, text in typed.items():
+        page.set(label, text)
+    for label in ("Extend", "Load", "Save"):
+        page.click(label)
+        before = (
+            page.text,
+            page["Tokenizer"].options,
+            [each.stat().st_mtime_ns for each in tmp_path.rglob("*")],
+        )
+        page.click(label)
+        assert (
+            page.text,
+            page["Tokenizer"].options,
+            [each.stat().st_mtime_ns for each in tmp_path.rglob("*")],
+        ) == before
+    assert "Saved" in page.text
+    page.set("Tokenizer", page["Tokenizer"].options[0][1])
+    page.click("Save", error="is in use")

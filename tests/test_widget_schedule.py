@@ -26,7 +26,14 @@ def test_each_control_of_each_schedule_changes_the_curve_and_the_code(page, name
     assert len(own) == 2 + (name != "constant") + len(SCHEDULE_OPTIONS[name])
     for label in own:
         before = page.widget.value, page.pictures
-        page.set(label, page[label].value * 2 or (50 if "steps" in label else 1e-4))
+        page.set(
+            label,
+            1e-4
+            if label == "Final rate"
+            else int(page[label].value) * 2
+            if label == "Steps"
+            else page[label].value * 2 or 50,
+        )
         assert page.widget.value != before[0] and page.pictures != before[1], label
         assert repr(page.widget.value) in page.text
     assert eval(repr(page.widget.value)) == page.widget.value
@@ -37,11 +44,25 @@ def test_the_rate_is_the_one_that_the_slider_displays(page):
     assert page.widget.value.lr == 3.2e-4
 
 
-def test_a_shorter_run_shortens_the_warm_up(page):
+def test_typed_numbers_are_kept_as_typed(page):
+    page.set("Schedule", "wsd")
+    page.set("Steps", "2e3")
+    for label, text in {"Peak rate": "3.25e-4", "Warm-up steps": "1,000", "Share of decay": "0.125"}.items():
+        page.type(label, text)
+    page.set("Peak rate", 10**-3.5)  # the nearest notch, with which a browser answers
+    assert page.widget.value == sl.schedule("wsd", lr=3.25e-4, steps=2000, warmup=1000, decay=0.125)
+    page.type("Peak rate", "fast", error="Peak rate takes a number")
+    page.set("Peak rate", 1e-2)
+    assert page.widget.value.lr == 1e-2
+
+
+def test_a_shorter_run_cuts_the_warm_up_only_while_it_is_shorter(page):
     page.set("Steps", 40)
-    assert 'sl.schedule("cosine", lr=0.001, warmup=40, steps=40)' in page.text
+    assert 'sl.schedule("cosine", lr=0.001, warmup=40, steps=40)' in page.text and "cut to 40" in page.text
     page.set("Steps", 1)
     page.set("Log axis", True)
+    page.set("Steps", 1000)
+    assert (page.widget.value.warmup, page["Warm-up steps"].value) == (100, 100) and "cut to" not in page.text
 
 
 def test_pins_stay_until_they_are_cleared(page):
@@ -66,10 +87,10 @@ def test_the_log_axis_redraws(page):
 
 
 def test_an_impossible_choice_is_shown_and_never_handed_on(page):
-    page.set("Final rate", 0.5, error="is above lr=0.001")
-    with pytest.raises(sl.InputError, match="above lr"):
+    page.type("Final rate", "0.5", error="is above “Peak rate” set to 0.001")
+    with pytest.raises(sl.InputError, match="above “Peak rate”"):
         _ = page.widget.value
-    page.set("Final rate", 0.0)
+    page.type("Final rate", "0")
     assert page.widget.value.options["lr_end"] == 0
 
 

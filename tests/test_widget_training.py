@@ -168,9 +168,9 @@ def test_a_folder_resumes_with_its_stored_settings(new_task, tmp_path, options):
     panel = sl.TrainingPanel(task, tmp_path / "a", lr=0.5, foreground=True)
     assert (offered(panel), panel.run.status) == (["Resume"], "stopped")
     assert named(panel, "Peak rate").disabled
-    assert "take the place of lr=0.5" in shown(panel)
+    assert "take the place of yours: Peak rate 0.5" in shown(panel)
     ask(panel, "Thank you.")
-    assert "has not loaded" in shown(panel)
+    assert "Output of the saved model, from update 2" in shown(panel)
     named(panel, "Resume").click()
     assert learned(panel.wait()) == learned(sl.train(task, tmp_path / "b", **SMALL | options))
 
@@ -201,7 +201,7 @@ def test_the_form_sets_the_run_and_a_schedule_stretches_with_it(new_task, tmp_pa
     named(panel, "Schedule").value = "constant"
     named(panel, "Peak rate").value = "5e-4"
     named(panel, "Start").click()
-    assert list(panel.wait().history["lr"]) == [5e-4, 5e-4]
+    assert list(panel.wait().history["lr"]) == [5e-4] * 4
 
 
 @pytest.mark.parametrize(
@@ -235,24 +235,25 @@ def test_running_out_of_memory_shows_the_remedy_and_a_retry_works(new_task, tmp_
 
     task = new_task()
     hook = task.model.decoder.register_forward_hook(run_out)
-    panel = sl.TrainingPanel(task, tmp_path, **SMALL)
+    panel = sl.TrainingPanel(task, tmp_path, **SMALL | {"precision": "auto"})
     panel.start()
     with pytest.raises(torch.OutOfMemoryError):
         panel.wait()
     assert "The memory ran out for a single row" in shown(panel)
     hook.remove()
     named(panel, "Tokens a pass").value = "64"
+    assert "The memory ran out for a single row" in shown(panel)
     named(panel, "Start").click()
     assert panel.wait().settings["micro_batch_tokens"] == 64
     assert "Error" not in shown(panel)
 
 
-def test_a_failing_display_does_not_end_training(new_task, tmp_path):
-    def fail(change):
+def test_a_failing_display_does_not_end_training(new_task, tmp_path, monkeypatch):
+    def fail(run):
         raise RuntimeError("no front end")
 
     panel = sl.TrainingPanel(new_task(), tmp_path, **SMALL)
-    next(part for part in parts(panel) if isinstance(part, ipw.Image)).observe(fail, "value")
+    monkeypatch.setattr(sl.Run, "plot", fail)
     panel.start()
     assert (panel.wait().status, offered(panel)) == ("finished", ["Resume"])
     assert "no front end" in shown(panel)
@@ -266,7 +267,7 @@ def test_the_static_view_keeps_text_as_text_and_no_figure_is_left(new_task, tmp_
     before, task = figures(), new_task(valid=[(HOSTILE, "a\u200db")])
     sl.TrainingPanel(task, tmp_path, foreground=True, **SMALL).start()
     static = sl.TrainingPanel(task, tmp_path)._repr_mimebundle_()["text/html"]
-    for expected in ("finished", "6 updates", "image/png", "&lt;img src=x", "U+200D"):
+    for expected in ("finished", "6 updates", "validation chrF++", "image/png", "&lt;img src=x", "U+200D"):
         assert expected in static
     assert "<img src=x" not in static
     assert str(tmp_path) not in static

@@ -75,6 +75,15 @@ class Driver:
         self[label].click()
         self._check(error)
 
+    def box(self, label):
+        """The box beside the slider with this `label`."""
+        (row,) = [part for part in self._parts(ipw.HBox) if self[label] in part.children]
+        return row.children[1]
+
+    def type(self, label, text, *, error=""):
+        self.box(label).value = text
+        self._check(error)
+
     def set(self, label, value, *, error=""):
         self[label].value = value
         self._check(error)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..arrays import Ints
-from ..corpora.addresses import AddressBook, line_numbers
+from ..corpora.addresses import AddressBook, line_numbers, origin_of
 
 # %% ../../nbs/batching/batch.ipynb #6f703e76
 @dataclass(frozen=True, eq=False)
@@ -103,6 +103,11 @@ class Batch:
                 codes = dict.fromkeys(side.notes["lines"][row, : side.lengths[row]].tolist())
                 return list(map(self.address, codes))
         return [self.address((self.lines if self.codes is None else self.codes)[row])]
+
+    def all_lines(self) -> list[int]:
+        """The addresses in all rows, sorted by file and number."""
+        lines = (line for row in range(len(self)) for line in self.lines_in(row))
+        return sorted(lines, key=lambda line: (origin_of(line), line))
 
     def tensors(self, device: torch.device | None = None) -> dict[str, torch.Tensor]:
         """The model's arguments."""

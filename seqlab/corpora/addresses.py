@@ -93,7 +93,12 @@ class AddressBook:
     """Turns addresses into codes and back."""
 
     def __init__(self) -> None:
-        self._origins, self._indices = [_UNKNOWN], {_UNKNOWN: 0}
+        self._origins, self._indices = [_UNKNOWN], {_UNKNOWN: 0}  # so a plain number is its own code
+
+    @property
+    def origins(self) -> Sequence[Origin]:
+        """The origins so far, in the order of their codes."""
+        return self._origins
 
     def code(self, line: int) -> int:
         """The code of the address `line`. The next address in the same file has the next code."""

@@ -58,8 +58,8 @@ def chosen_rows(rows: Iterable[Row], choice: str | Sequence[str] | None, name: s
         if not (found := _REFERENCE.match(row.ref.upper())):
             raise InputError(
                 f"{address_text(row.line, row.file or name)}, has no reference such as MAT 1:1, "
-                "so books= cannot "
-                "choose. It needs USFM, USX, keyed text, or eBible's vref.txt beside the source."
+                "so books= cannot choose. It needs USFM, USX, keyed text, or eBible's vref.txt beside the "
+                "source."
             )
         fitting = [
             i for i, item in enumerate(items) if found[1] in item.books and int(found[2]) in item.chapters

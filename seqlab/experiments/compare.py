@@ -15,11 +15,13 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
+from ..display.curves import comparison_plot
 from ..display.html import Html, as_html, as_text, table
-from ..display.plots import Plot, label, new_plot
+from ..display.plots import Plot
 from ..errors import InputError, require_whole_number, unknown_name
+from ..metrics.names import metric_label
 from ..metrics.significance import METRICS, paired_test, sentence_scores
-from ..runs.run import Run, load_run, thinned
+from ..runs.run import Run, load_run
 
 # %% ../../nbs/experiments/compare.ipynb #2ff9eba8
 RunSource: TypeAlias = Run | str | os.PathLike[str]
@@ -172,23 +174,7 @@ class Comparison:
 
     def plot(self) -> Plot:
         """The runs' losses, rates and deciding validation scores, laid over each other."""
-        runs = self._runs.values()
-        validated = [run for run in runs if run.validation_rows]
-        figures = dict.fromkeys(["loss"] * bool(validated) + [run.best_by for run in validated])
-        plot, (losses, rates, *others) = new_plot(2 + len(figures), width=2.9 * (2 + len(figures)))
-        for name, run in self._runs.items():
-            history, validation = run.history, run.validation.reindex(columns=["step", *figures])
-            losses.plot(*thinned(history, "loss", 100), label=name, linewidth=1.2)
-            rates.plot(*thinned(history, "lr"))
-            for axes, figure in zip(others, figures, strict=True):
-                # A run without this figure draws nothing, but takes its turn of the colours.
-                axes.plot(validation["step"], validation[figure], marker="o", markersize=4)
-        rates.yaxis.set_major_formatter("{x:.2g}")
-        titles = ["Training loss", "Learning rate", *(f"Validation {figure}" for figure in figures)]
-        for axes, title in zip(plot.axes, titles, strict=True):
-            axes.locator_params(axis="x", integer=True)
-            label(axes, title=title, x="update", legend=axes is losses)
-        return plot
+        return comparison_plot(self._runs, metric_label)
 
     def _sections(self) -> Iterator[tuple[str, pd.DataFrame | None]]:
         yield "Scores", self.scores

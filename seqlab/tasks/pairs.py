@@ -19,6 +19,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ..arrays import Ints
 from ..batching.rows import RowWriter, TokenRows, truncate
+from ..corpora.addresses import AddressBook
+from ..corpora.origins import addressed_rows
 from ..errors import InputError
 from ..text.preparation import prepare_text
 from ..training.report import DroppedRow, Report, TruncatedRow
@@ -37,13 +39,13 @@ _CHUNK = 2000
 
 def read_pairs(corpus: Dataset, read: ReadPair) -> Iterator[Pair]:
     """Each row of `corpus`, a chunk of which is in memory at a time."""
-    for chunk in corpus.with_format("arrow").iter(_CHUNK):
-        yield from map(read, chunk.to_pylist())
+    for rows in addressed_rows(corpus, _CHUNK):
+        yield from map(read, rows)
 
 
 @dataclass(frozen=True, eq=False)
 class EncodedPairs:
-    """The rows that were kept. `rows` holds the place of each in the corpus."""
+    """The rows that were kept. `rows` has the place of each in the corpus, and `lines` its coded address."""
 
     sides: dict[str, TokenRows]
     rows: Ints
@@ -76,8 +78,9 @@ def encode_pairs(
     limits: dict[str, int],
     prefix: str = "",
     moses: bool = False,
+    book: AddressBook | None = None,
 ) -> EncodedPairs:
-    """Tokenize `pairs`, cutting the "source" and the "target" to their `limits`."""
+    """Tokenize `pairs`, and cut each side to its entry in `limits`. `book` codes the addresses."""
     prefixes, report = {"source": prefix, "target": ""}, Report(limits=limits)
     for side, limit in limits.items():
         frame = len(encode_texts(tokenizer, [""], target=side == "target", prefix=prefixes[side])[0])
@@ -88,7 +91,7 @@ def encode_pairs(
     usable = _usable(tqdm(pairs, "Tokenizing", unit="row", delay=3, leave=False), report)
     while chunk := list(islice(usable, _CHUNK)):
         rows.extend(row for row, _ in chunk)
-        lines.extend(pair.line for _, pair in chunk)
+        lines.extend(book.code(pair.line) if book else pair.line for _, pair in chunk)
         for side, limit in limits.items():
             is_target = side == "target"
             texts = [pair.references[0] if is_target else pair.source for _, pair in chunk]

@@ -18,6 +18,7 @@ from datasets import Dataset
 from ..arrays import NO_LOSS, Ints
 from ..batching.batch import Batch, Side
 from ..batching.sampler import default_batch_tokens, plan_epoch
+from ..corpora.addresses import AddressBook
 from ..errors import InputError, require_whole_number
 from seqlab.inference.generate import (
     Written,
@@ -97,7 +98,7 @@ class TextToText(Task):
             self._turn_to(number)
             pairs = read_pairs(corpus, part.read)
             own = encoded[part.name] = encode_pairs(
-                pairs, self.tokenizer, limits=limits, prefix=part.prefix, moses=self._moses
+                pairs, self.tokenizer, limits=limits, prefix=part.prefix, moses=self._moses, book=self._book
             )
             if not own.report.kept:
                 role = ("training" if split == "train" else "validation") + " corpus"
@@ -115,6 +116,7 @@ class TextToText(Task):
         """Tokenize the corpora and fill in the report."""
         require_rows(self.model, self.tokenizer)
         freeze_unsaved(self.model)
+        self._book = AddressBook()
         self._train, self._train_parts = self._encode_split("train", limits)
         self._valid: EncodedPairs | None = None
         if any(part.valid is not None for part in self._parts):
@@ -197,7 +199,8 @@ class TextToText(Task):
         target = Side(lengths, {"labels": labels, "decoder_input_ids": shifted})
         names = np.array([part.name for part in self._parts])
         groups = None if parts is None or len(names) == 1 else names[parts[rows]]
-        return Batch({"source": source, "target": target}, pairs.lines[rows], groups=groups)
+        batch = Batch({"source": source, "target": target}, pairs.lines[rows], groups=groups)
+        return batch.addressed(self._book)
 
     def _plan(self, batch_tokens: int, seed: int, epoch: int) -> list[Ints]:
         rows = sampled_rows(np.bincount(self._train_parts), self._temperature, seed=seed, epoch=epoch)

@@ -19,6 +19,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..batching.batch import Batch
+from ..corpora.addresses import addresses_text
 from ..distributed.comm import any_rank, barrier, gather, synchronised_errors
 from ..distributed.launch import check_devices
 from ..distributed.processes import only_trainer, processes
@@ -55,8 +56,8 @@ def _is_bad(row: dict[str, Any], precision: str) -> bool:
 
 def _report_bad_update(run: Run) -> None:
     lines, recent = run.history_rows[-1]["skipped_lines"], run.history_rows[-_MOST_BAD_UPDATES:]
-    shown = ", ".join(map(str, lines[:10])) + (", ..." if len(lines) > 10 else "")
-    notify(f"Update {run.step} changed no weight, as its loss or gradient is not finite (lines {shown}).")
+    shown = addresses_text(lines, 10)
+    notify(f"Update {run.step} changed no weight, as its loss or gradient is not finite ({shown}).")
     persists = all(_is_bad(row, run.settings["precision"]) for row in recent)
     if persists and len(recent) == min(_MOST_BAD_UPDATES, run.settings["steps"]):
         raise InputError(
@@ -136,7 +137,7 @@ class _Loop:
             started, self._last_read = max(started, self._last_read), perf_counter()
             row |= {"rows": len(batch), "tokens": batch.tokens, "seconds": self._last_read - started}
             if skipped := _is_bad(row, self._train_step.settings.precision):
-                row["skipped_lines"] = sorted(batch.lines.tolist())
+                row["skipped_lines"] = batch.all_lines()
             self._recorder.add_update(row, state)
             if saves and not self._unread:
                 self._recorder.checkpoint()

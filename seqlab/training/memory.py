@@ -15,6 +15,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..batching.batch import Batch
+from ..corpora.addresses import addresses_text
 from ..models.gradient_checkpointing import uses_checkpointing
 from ..models.memory import OutOfMemory, is_out_of_memory
 from .settings import Settings
@@ -30,8 +31,8 @@ def memory_use(settings: Settings) -> tuple[int, bool]:
 def too_long(row: Batch, model: PreTrainedModel) -> OutOfMemory:
     even = ", even with gradient checkpointing" if model.training and uses_checkpointing(model) else ""
     return OutOfMemory(
-        f"The memory ran out for a single row of {row.tokens:,} tokens (line {row.lines[0]}){even}. "
-        f"Lower the task's max_length, or use {_FOR_LESS_MEMORY}."
+        f"The memory ran out for a single row of {row.tokens:,} tokens "
+        f"({addresses_text(row.lines_in(0))}){even}. Lower the task's max_length, or use {_FOR_LESS_MEMORY}."
     )
 
 

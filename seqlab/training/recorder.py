@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..corpora.addresses import address_text
 from ..distributed.comm import any_rank
 from ..models.loading import without_progress_bars
 from ..models.lora import save_merged
@@ -55,7 +56,7 @@ def _card(task: Task, settings: Mapping[str, Any], metrics: Mapping[str, float])
         task.model,
         task=type(task).__name__,
         options=task.describe(),
-        data=task.report.summary(),
+        data=task.report.summary(folders=False),
         tokens_added=task.report.tokens_added,
         settings=settings,
         metrics=metrics,
@@ -213,7 +214,8 @@ class Recorder:
     ) -> None:
         task, adapted = self._task, self._train_step.peft_model
         metrics = scores | {"train_loss": fmean(row["loss"] for row in self.run.history_rows[-10:])}
-        record = {"format": FORMAT, "metrics": metrics, "outputs": [output._asdict() for output in outputs]}
+        rows = [each._asdict() | {"address": address_text(each.line, folders=False)} for each in outputs]
+        record = {"format": FORMAT, "metrics": metrics, "outputs": rows}
         card = _card(task, self.run.settings, metrics)
         model, tokenizer = adapted or self._train_step.whole_model, task.tokenizer
         size = sum(weights.nbytes for weights in model.parameters())

@@ -75,7 +75,7 @@ class Report:
         return {"read": self.read, "kept": self.kept, "dropped": self.dropped, "truncated": self.truncated}
 
     def remarks(self, *, folders: bool = True) -> list[str]:
-        """A sentence for each kind of loss, and the notes. Files are named with their `folders` or without."""
+        """A sentence for each kind of loss, and the notes. Files are named with or without `folders`."""
         remarks = []
         for reason, rows in self.dropped.items():
             lines = [row.line for row in self.dropped_rows if row.reason == reason]

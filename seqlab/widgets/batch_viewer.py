@@ -23,6 +23,7 @@ from ..training.task import Task, require_task
 from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row, show_if
 from .batch_views import Guesses, Spelling, batch_figures, guess_table, role_legend, row_view
 from .dials import Dials, as_keywords, samples_plot
+from .number_controls import NumberBox
 from .paging import Pager
 from .report_views import lengths_plot, report_summary, row_lists
 
@@ -71,8 +72,8 @@ class BatchViewer(View):
     def _lay_out(self, budget: int, seed: int) -> None:
         self._epoch = control(ipw.BoundedIntText, "Epoch", width="120px", max=10**9)
         self._update = control(ipw.BoundedIntText, "Update", width="150px", min=1)
-        self._budget = control(ipw.IntText, "Batch tokens", width="180px", value=budget)
-        self._seed = control(ipw.IntText, "Seed", width="120px", value=seed)
+        self._budget = control(NumberBox, "Batch tokens", width="180px", value=budget)
+        self._seed = control(NumberBox, "Seed", width="120px", value=seed)
         self._previous, following = button("Previous update"), button("Next update", primary=True)
         guess = button("Show the model's guesses")
         self._row_pager, self._list_pager = Pager("Row", "rows"), Pager("From", "entries")
@@ -103,16 +104,18 @@ class BatchViewer(View):
         self._on(lambda: self._move(1), following)
         self._on(self._show_rows, self._row_pager.first)
         self._on(self._show_guesses, guess)
-        self._on(self._preview, *self._dials.sliders)
+        self._on(self._preview, *self._dials.boxes)
         self._on(self._show_group, self._dials.group)
         self._on(self._reset, self._dials.reset)
         self._on(self._open_list, self._list)
         self._on(self._show_list, self._list_pager.first)
 
     def _plan(self) -> dict[str, int]:
-        require_whole_number("Batch tokens", self._budget.value)
-        require_whole_number("Seed", self._seed.value, least=0)
-        return {"batch_tokens": self._budget.value, "seed": self._seed.value, "epoch": self._epoch.value}
+        return {
+            "batch_tokens": self._budget.whole(),
+            "seed": self._seed.whole(least=0),
+            "epoch": self._epoch.value,
+        }
 
     def _fit_epoch(self) -> int:
         """Let the update's number run to the end of the chosen epoch, and give that end."""

@@ -159,9 +159,8 @@ def row_view(
                 list(_chips(side, row, roles[name][row].tolist(), own_links, stretch, spelling))
             )
             lines += [_BOUNDARY] * follows
-            lines.append(
-                f'<div style="opacity:.8;padding-top:5px;overflow-wrap:break-word">{as_html(title)}</div>{chips}'
-            )
+            style = "opacity:.8;padding-top:5px;overflow-wrap:break-word"
+            lines.append(f'<div style="{style}">{as_html(title)}</div>{chips}')
     grid = "display:grid;grid-template-columns:fit-content(30%) minmax(0,1fr);gap:3px 12px"
     body = f'{_caption(batch, row, cuts, titles or {})}<div style="{grid}">{"".join(lines)}</div>'
     return Html(f'<div style="padding:6px 0;border-top:1px solid #8884">{body}</div>')

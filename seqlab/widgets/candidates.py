@@ -9,7 +9,7 @@ __all__ = ['Sides', 'Progress', 'corpus_sides', 'Candidate', 'measure', 'extende
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
@@ -70,11 +70,16 @@ def _target_reader(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBas
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A tokenizer, and by side its report and the tokenizer that reads that side."""
+    """A tokenizer, and by side its report and the tokenizer that reads that side.
+
+    original, subwords: if it was extended here, the candidate that it was made from and the number asked for.
+    """
 
     tokenizer: PreTrainedTokenizerBase
     readers: dict[str, PreTrainedTokenizerBase]
     reports: dict[str, Coverage]
+    original: "Candidate | None" = None
+    subwords: int = 0
 
 
 def measure(tokenizer: PreTrainedTokenizerBase, sides: Sides, progress: Progress) -> Candidate:
@@ -89,11 +94,9 @@ def measure(tokenizer: PreTrainedTokenizerBase, sides: Sides, progress: Progress
 def extended(candidate: Candidate, sides: Sides, progress: Progress, subwords: int = 0) -> Candidate:
     """The candidate's tokenizer, extended for every side and measured again."""
     lines = (line for name in sides for line in _lines(sides, name, lambda share: progress(share / 2)))
-    return measure(
-        extend_tokenizer(candidate.tokenizer, lines, subwords=subwords),
-        sides,
-        lambda share: progress((1 + share) / 2),
-    )
+    tokenizer = extend_tokenizer(candidate.tokenizer, lines, subwords=subwords)
+    measured = measure(tokenizer, sides, lambda share: progress((1 + share) / 2))
+    return replace(measured, original=candidate, subwords=subwords)
 
 # %% ../../nbs/widgets/candidates.ipynb #c8979895
 def save_in_new_folder(tokenizer: PreTrainedTokenizerBase, folder: str) -> None:

@@ -9,14 +9,14 @@ __all__ = ['CoverageExplorer']
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import ipywidgets as ipw
-from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ..display.html import Html, as_html, visible
+from ..display.progress_bars import progress_bar
 from ..errors import InputError
 from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted
@@ -33,6 +33,7 @@ from seqlab.widgets.coverage_views import (
     script_summary,
     sentence_view,
 )
+from .number_controls import NumberBox
 from .paging import Pager
 from .subword_curve import subword_lengths, subword_plot
 
@@ -63,9 +64,13 @@ class CoverageExplorer(View):
         super().__init__()
         self._sides = corpus_sides(texts)
         self._candidates: dict[str, Candidate] = {}
+        self._loaded = self._saved = (
+            "",
+            "",
+        )  # what was typed for the last Load or Save, and the tokenizer's name
         loaded = [load_tokenizer(each) for each in ([tokenizer] if compare is None else [tokenizer, compare])]
         for each in loaded:  # the widget is not on the page yet, so its own bar could not be seen
-            with tqdm(desc="Reading the corpus", total=100, unit="%", delay=1, leave=False) as bar:
+            with progress_bar(desc="Reading the corpus", total=100, unit="%", delay=1) as bar:
                 self._add(measure(each, self._sides, lambda share: bar.update(int(100 * share) - bar.n)))
         self._lay_out()
         first, *others = self._candidates
@@ -86,7 +91,7 @@ class CoverageExplorer(View):
         self._source = control(ipw.Text, "Another tokenizer", width="330px", placeholder="hub name or folder")
         self._folder = control(ipw.Text, "Save in", width="240px", placeholder="a new folder")
         extend = button("Extend", primary=True, tooltip="Add what the tokenizer lacks for every side")
-        self._subwords = control(ipw.BoundedIntText, "Subwords", width="170px", max=100_000, step=250)
+        self._subwords = control(NumberBox, "Subwords", width="170px", value=0)
         curve = button("Plot lengths", tooltip="How long this side is with each number of subwords")
         self._slow = extend, curve, load, save = extend, curve, button("Load"), button("Save")
         self._bar = control(ipw.FloatProgress, "Reading the corpus", width="420px", max=1)
@@ -129,9 +134,10 @@ class CoverageExplorer(View):
         self._on(lambda: self._curve.show(None), self._chosen, self._side)
         self._on(self._load, load)
         self._on(self._save, save)
-        self._on(
-            lambda: None, self._source, self._folder, self._subwords
-        )  # an error goes once its box is edited
+        self._on(self._forget_last_clicks, self._source, self._folder, self._subwords)  # clears an error too
+
+    def _forget_last_clicks(self) -> None:
+        self._loaded = self._saved = "", ""
 
     def _add(self, candidate: Candidate, name: str = "") -> str:
         tokenizer = candidate.tokenizer
@@ -225,17 +231,26 @@ class CoverageExplorer(View):
             for each in self._slow:
                 each.disabled = False
 
+    def _original(self) -> tuple[str, Candidate]:
+        """The name and candidate of the chosen tokenizer, as it was before any Extend."""
+        chosen = self._candidates[self._chosen.value]
+        return next(each for each in self._candidates.items() if each[1] is (chosen.original or chosen))
+
     def _extend(self) -> None:
-        name = self._chosen.value
-        before = self._candidates[name]
-        subwords = self._subwords.value
+        (name, before), subwords = self._original(), self._subwords.whole(least=0)
         if not subwords and all(report.round_trip_rate == 1 for report in before.reports.values()):
             self._message.show(callout(f"{name} loses nothing of this corpus, so there is nothing to add."))
             return
-        with self._working() as progress:
-            after = extended(before, self._sides, progress, subwords)
-        self._choose(self._add(after, f"{name}, extended"), name)
-        added = counted(len(after.tokenizer) - len(before.tokenizer), "token")
+        made = (
+            key
+            for key, each in self._candidates.items()
+            if (each.original, each.subwords) == (before, subwords)
+        )
+        if (result := next(made, None)) is None:
+            with self._working() as progress:
+                result = self._add(extended(before, self._sides, progress, subwords), f"{name}, extended")
+        self._choose(result, name)
+        added = counted(len(self.tokenizer) - len(before.tokenizer), "token")
         self._message.show(
             callout(
                 f"Added {added}. The result is this explorer's .tokenizer, and Save writes it to a folder."
@@ -243,21 +258,28 @@ class CoverageExplorer(View):
         )
 
     def _plot_lengths(self) -> None:
+        (name, original), side = self._original(), self._side.value
         with self._working() as progress:
-            lengths = subword_lengths(self.tokenizer, self._sides[self._side.value], progress)
+            is_target = side != next(iter(self._sides))
+            lengths = subword_lengths(original.tokenizer, self._sides[side], progress, target=is_target)
         self._curve.show(subword_plot(lengths))
+        if len(lengths) == 1:
+            self._message.show(callout(f"This side has no recurring subword that {name} lacks."))
 
     def _load(self) -> None:
         if not (source := self._source.value.strip()):
             raise InputError("Type the name of a model on the Hugging Face Hub, or a tokenizer's folder.")
-        with self._working() as progress:
-            name = self._add(measure(load_tokenizer(source), self._sides, progress))
-        self._choose(self._chosen.value, name)
+        if source != self._loaded[0]:
+            with self._working() as progress:
+                self._loaded = source, self._add(measure(load_tokenizer(source), self._sides, progress))
+        self._choose(self._chosen.value, self._loaded[1])
 
     def _save(self) -> None:
-        folder = self._folder.value.strip()
-        save_in_new_folder(self.tokenizer, folder)
-        self._message.show(callout(f"Saved {self._chosen.value} in {folder!r}."))
+        folder, name = wanted = self._folder.value.strip(), self._chosen.value
+        if not (wanted == self._saved and Path(folder, "tokenizer_config.json").expanduser().exists()):
+            save_in_new_folder(self.tokenizer, folder)
+            self._saved = wanted
+        self._message.show(callout(f"Saved {name} in {folder!r}."))
 
     def _static(self) -> str:
         side = f"<div>Side: {as_html(self._side.value)}</div>" * (len(self._sides) > 1)

@@ -15,13 +15,12 @@ from ..arrays import Ints
 from ..display.plots import COLOURS, Plot, label, new_plot
 from ..training.task import Dial
 from .base import button, control, row, show_if
+from .number_controls import NumberSlider
 
 # %% ../../nbs/widgets/dials.ipynb #bd7d5131
-def _slider(dial: Dial) -> ipw.FloatSlider:
-    scale = {"value": dial.value, "min": dial.low, "max": dial.high, "step": dial.step}
-    return control(
-        ipw.FloatSlider, dial.label, width="340px", continuous_update=False, readout_format=".3g", **scale
-    )
+def _slider(dial: Dial) -> NumberSlider:
+    scale = {"min": dial.low, "max": dial.high, "step": dial.step}
+    return NumberSlider(ipw.FloatSlider, dial.label, dial.value, continuous_update=False, **scale)
 
 
 class Dials:
@@ -32,28 +31,29 @@ class Dials:
         self._sliders = {
             group: {name: _slider(dial) for name, dial in own.items()} for group, own in dials.items()
         }
-        self.sliders = [slider for own in self._sliders.values() for slider in own.values()]
+        sliders = [slider for own in self._sliders.values() for slider in own.values()]
+        self.boxes = [slider.box for slider in sliders]
         self.group, self.reset = control(ipw.Dropdown, "Denoiser", options=list(dials)), button("Reset")
-        self.box = row(self.group, *self.sliders, self.reset)
+        self.box = row(self.group, *(slider.row for slider in sliders), self.reset)
         show_if(dials, self.box)
         show_if(len(dials) > 1, self.group)
         self.show_group()
 
     def show_group(self) -> None:
         for group, own in self._sliders.items():
-            show_if(group == self.group.value, *own.values())
+            show_if(group == self.group.value, *(slider.row for slider in own.values()))
 
     def put_back(self) -> None:
         for group, own in self._sliders.items():
             for name, slider in own.items():
-                slider.value = self._dials[group][name].value
+                slider.set(self._dials[group][name].value)
 
     @property
     def changes(self) -> dict[str, dict[str, float]]:
         """By group, the values that are not the task's own."""
         moved = {
             group: {
-                name: round(slider.value, 6)
+                name: float(slider.value)
                 for name, slider in own.items()
                 if not np.isclose(slider.value, self._dials[group][name].value)
             }

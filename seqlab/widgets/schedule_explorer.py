@@ -12,36 +12,33 @@ from typing import Any
 import ipywidgets as ipw
 
 from ..display.html import Html
-from ..display.plots import COLOURS, Plot
+from ..display.plots import Plot
 from ..errors import InputError
 from ..training.schedules import SCHEDULE_OPTIONS, Schedule, schedule
-from .base import HtmlArea, PlotArea, View, button, control, row, show_if
+from .base import HtmlArea, PlotArea, View, button, callout, control, row, show_if
+from .number_controls import NumberBox, NumberSlider
 from .schedule_views import code_table, group_table, schedule_plot
+from .typed_values import with_labels
 
 # %% ../../nbs/widgets/schedule_explorer.ipynb #f2ffd06f
-_SLIDER = "370px"
-_RATE = {"min": -7, "max": 0, "step": 0.05, "readout_format": ".1e"}
+_RATE = {"min": -7, "max": 0, "step": 0.05}
 _SLIDERS: dict[str, tuple[Any, str, dict[str, Any]]] = {
+    "lr": (ipw.FloatLogSlider, "Peak rate", _RATE),
+    "warmup": (ipw.IntSlider, "Warm-up steps", {}),
+    "lr_end": (ipw.FloatLogSlider, "Final rate", _RATE),
     "num_cycles": (ipw.FloatSlider, "Cycles", {"min": 0, "max": 5, "step": 0.25}),
     "num_plateau_steps": (ipw.IntSlider, "Plateau steps", {}),
     "lr_plateau": (ipw.FloatLogSlider, "Plateau rate", _RATE),
     "power": (ipw.FloatSlider, "Power", {"min": 0, "max": 2, "step": 0.05}),
     "decay": (ipw.FloatSlider, "Share of decay", {"min": 0, "max": 0.99, "step": 0.01}),
 }
+_LABELS = {option: label for option, (_, label, _) in _SLIDERS.items()}
+_MOST_PINS = 5
 
 
-def _option_control(option: str, default: float) -> Any:
-    if option in _SLIDERS:
-        kind, label, settings = _SLIDERS[option]
-        return control(kind, label, width=_SLIDER, value=default, **settings)
-    label = "Final rate" if option == "lr_end" else option
-    return control(ipw.FloatText, label, width="220px", value=default, step=1e-6)
-
-
-def _reading(source: Any) -> float:
-    """The number that a control displays, without the noise in a slider's last digits."""
-    form = getattr(source, "readout_format", None)
-    return float(format(source.value, form)) if form and isinstance(source.value, float) else source.value
+def _slider(option: str, value: float) -> NumberSlider:
+    kind, label, settings = _SLIDERS.get(option, (ipw.FloatSlider, option, {"max": 1, "step": 0.01}))
+    return NumberSlider(kind, label, value, **settings)
 
 # %% ../../nbs/widgets/schedule_explorer.ipynb #bbabad6e
 def _ask_trainer(
@@ -79,25 +76,21 @@ class ScheduleExplorer(View):
         self._name = control(
             ipw.Dropdown, "Schedule", width="230px", options=list(SCHEDULE_OPTIONS), value=start.name
         )
-        self._steps = control(ipw.BoundedIntText, "Steps", width="150px", value=start.steps, min=1, max=10**9)
-        self._lr = control(ipw.FloatLogSlider, "Peak rate", width=_SLIDER, value=start.lr, **_RATE)
-        self._warmup = control(
-            ipw.IntSlider, "Warm-up steps", width=_SLIDER, value=start.warmup, max=start.steps
-        )
+        self._steps = control(NumberBox, "Steps", width="150px", value=start.steps)
+        self._lr, self._warmup = _slider("lr", start.lr), _slider("warmup", start.warmup)
         self._options = {
-            name: {option: _option_control(option, default) for option, default in options.items()}
+            name: {option: _slider(option, default) for option, default in options.items()}
             for name, options in SCHEDULE_OPTIONS.items()
         }
         self._log = control(ipw.Checkbox, "Log axis", indent=False)
         pin, self._unpin = button("Pin", tooltip="Keep this curve for comparison"), button("Clear pins")
-        self._sliders, self._plot, self._tables = row(), PlotArea(), HtmlArea()
+        self._sliders, self._note, self._plot, self._tables = row(), HtmlArea(), PlotArea(), HtmlArea()
         top = row(self._name, self._steps, self._log, pin, self._unpin)
-        self.children = [top, self._sliders, self._message, self._plot, self._tables]
+        self.children = [top, self._sliders, self._message, self._note, self._plot, self._tables]
 
         own = [each for controls in self._options.values() for each in controls.values()]
-        for each in (self._lr, self._warmup, *own):
-            each.style.description_width = "100px"  # so that the sliders line up
-        self._on(self._redraw, self._name, self._steps, self._lr, self._warmup, self._log, *own)
+        boxes = [each.box for each in (self._lr, self._warmup, *own)]
+        self._on(self._redraw, self._name, self._steps, self._log, *boxes)
         self._on(self._pin, pin)
         self._on(self._clear_pins, self._unpin)
         self._redraw()
@@ -105,10 +98,13 @@ class ScheduleExplorer(View):
     @property
     def value(self) -> Schedule:
         """The schedule that the controls describe."""
-        name = self._name.value
-        options = {option: _reading(each) for option, each in self._options[name].items()}
-        warmup = 0 if name == "constant" else self._warmup.value
-        return schedule(name, lr=_reading(self._lr), steps=self._steps.value, warmup=warmup, **options)
+        name, steps = self._name.value, self._steps.whole()
+        options = {option: each.value for option, each in self._options[name].items()}
+        warmup = 0 if name == "constant" else min(self._warmup.value, steps)
+        try:
+            return schedule(name, lr=self._lr.value, steps=steps, warmup=warmup, **options)
+        except InputError as error:
+            raise InputError(with_labels(str(error), _LABELS)) from None
 
     def _views(self) -> tuple[Plot, Html]:
         current = self.value
@@ -119,12 +115,15 @@ class ScheduleExplorer(View):
         return plot, Html(code_table(current, self._pinned) + (group_table(groups) if groups else ""))
 
     def _redraw(self) -> None:
-        self._sliders.children = [self._lr, self._warmup, *self._options[self._name.value].values()]
-        show_if(self._name.value != "constant", self._warmup)
-        with self._quietly():
-            for each in self._sliders.children:
-                if isinstance(each, ipw.IntSlider):
-                    each.max = self._steps.value
+        sliders = [self._lr, self._warmup, *self._options[self._name.value].values()]
+        self._sliders.children = [each.row for each in sliders]
+        show_if(has_warmup := self._name.value != "constant", self._warmup.row)
+        steps = self._steps.whole()
+        for each in sliders:
+            if isinstance(each.slider, ipw.IntSlider):
+                each.follow(highest=steps)
+        note = f"The warm-up is longer than the run, so it is cut to {steps:,} while that is so."
+        self._note.show(callout(note) if has_warmup and self._warmup.value > steps else "")
         self._unpin.disabled = not self._pinned
         plot, tables = self._views()
         self._plot.show(plot)
@@ -132,7 +131,7 @@ class ScheduleExplorer(View):
 
     def _pin(self) -> None:
         if self.value not in self._pinned:
-            if len(self._pinned) == len(COLOURS) - 1:
+            if len(self._pinned) == _MOST_PINS:
                 raise InputError("More curves could not be told apart. Press Clear pins first.")
             self._pinned.append(self.value)
         self._redraw()

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from ..display.plots import Plot, label, new_plot
 from ..errors import InputError
 from ..text.sources import line_batches
-from ..vocab.encoding import encode_texts
+from ..vocab.coverage import coverage
 from ..vocab.extension import add_characters
 from ..vocab.merges import WordWeights
 from ..vocab.subwords import add_subwords
@@ -28,9 +28,17 @@ _MOST_LINES = 10_000
 
 
 def subword_lengths(
-    tokenizer: PreTrainedTokenizerBase, texts: Iterable[Any], progress: Progress = float
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Iterable[Any],
+    progress: Progress = float,
+    *,
+    target: bool = False,
 ) -> pd.Series:
-    """Tokens a word in held-out lines of `texts`, by the number of subwords that were learned."""
+    """Tokens a word in held-out lines of `texts`, by the number of subwords that were learned.
+
+    progress: called with the share of the work that is done.
+    target: whether the lines are read as targets, as in `sl.coverage`.
+    """
     lines = list(islice(chain.from_iterable(line_batches(texts)), _MOST_LINES))
     if len(lines) < 10:
         raise InputError("Subwords are measured on every tenth line, so give at least ten.")
@@ -40,10 +48,7 @@ def subword_lengths(
     lengths = {}
     for done, number in enumerate(_NUMBERS, 1):
         extended, pieces = add_subwords(spelling, words.weights, number) if number else (spelling, {})
-        frame, *rows = encode_texts(extended, ["", *held_out], target=True)
-        lengths[len(pieces)] = sum(len(row) - len(frame) for row in rows) / sum(
-            len(line.split()) for line in held_out
-        )
+        lengths[len(pieces)] = coverage(extended, held_out, target=target).tokens_per_word
         progress(done / len(_NUMBERS))
         if len(pieces) < number:
             break
@@ -52,7 +57,7 @@ def subword_lengths(
 
 def subword_plot(lengths: pd.Series) -> Plot:
     """The result of `subword_lengths` as a curve."""
-    plot, (axes,) = new_plot(width=7, height=2.1)
+    plot, (axes,) = new_plot(height=2.1)
     axes.plot(lengths.index, lengths, marker="o", markersize=4, clip_on=False)
     axes.set_ylim(0, 1.1 * lengths.max())
     label(axes, title="Length of unseen lines", x="subwords learned", y="tokens a word")

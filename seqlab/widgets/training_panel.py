@@ -9,89 +9,28 @@ __all__ = ['TrainingPanel']
 import os
 import sys
 import threading
-from collections.abc import Sequence
 from functools import partial
-from html import escape
-from pathlib import Path
 from time import monotonic
-from typing import Any, ClassVar
+from typing import Any
 
 import ipywidgets as ipw
-import torch
 
-from ..display.html import Html, as_html, as_text, headline, table, visible
-from ..distributed.processes import hardware
-from ..errors import InputError
-from ..models.precision import automatic_precision
-from ..runs.checkpoint import checkpoints_in
-from ..runs.run import RECORD, Run, load_run
+from ..display.html import as_html
+from ..runs.run import Run
 from ..training.callbacks import Progress
-from ..training.progress import live_metrics
-from ..training.task import Output, Task, require_task
+from ..training.task import Task, require_task
 from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row
+from .panel_state import PanelState
+from .panel_views import device_view, figures_view, notices_view, reply_view, samples_view
 from .training_form import SettingsForm
-from .training_worker import Worker, diverted_notices, explained
-
-# %% ../../nbs/widgets/training_panel.ipynb #8ab3f49b
-_SAMPLES, _SAMPLE_LENGTH, _NOTICES = 4, 200, 5
-
-
-def _paragraph(text: str) -> Html:
-    style = "text-align:left;overflow-wrap:anywhere;line-height:1.8;min-width:11em"
-    lines = "<br>".join(escape(visible(line)) for line in text.split("\n"))
-    return Html(f'<div dir="auto" style="{style}">{lines or "<i>(empty)</i>"}</div>')
-
-
-def _samples(step: int, outputs: Sequence[Output]) -> Html:
-    def excerpt(text: str) -> Html:
-        return _paragraph(text if len(text) <= _SAMPLE_LENGTH else f"{text[:_SAMPLE_LENGTH]}…")
-
-    rows = [
-        [each.line, *map(excerpt, (each.source, each.prediction, " | ".join(each.references)))]
-        for each in sorted(outputs[:_SAMPLES])
-    ]
-    title = heading(f"Sample outputs at update {step:,}")
-    return Html(title + table(["line", "source", "output", "reference"], rows) if rows else "")
-
-# %% ../../nbs/widgets/training_panel.ipynb #284767e5
-def _stored_run(folder: Path) -> Run | None:
-    if not (folder / RECORD).is_file():
-        return None
-    run = load_run(folder)
-    return run if checkpoints_in(folder / "checkpoints") or run.model_dir.exists() else None
-
-
-def _saved_samples(run: Run) -> Html:
-    outputs = [Output(**each) for each in run.outputs.head(_SAMPLES).to_dict("records")]
-    return _samples(int(run.metrics.get("step", 0)), outputs)
-
-
-def _figures(run: Run, phase: str | None = None) -> Html:
-    """`phase` is what training is doing, if it is under way."""
-    status = phase or {"running": "unfinished", "early_stopped": "stopped early"}.get(run.status, run.status)
-    figures: dict[str, object] = {"status": status, **live_metrics(run)}
-    if run.step >= run.settings["steps"] or run.status == "early_stopped":
-        figures.pop("time left", None)
-    if run.validation_rows:
-        figures[f"validation {run.best_by}"] = as_text(run.validation_rows[-1].get(run.best_by, ""))
-    if phase and hardware().kind == "cuda" and torch.cuda.memory_allocated():  # none, if others train
-        figures["GPU memory"] = f"{torch.cuda.memory_reserved() / 2**30:.1f} GB"
-    return headline(figures)
 
 # %% ../../nbs/widgets/training_panel.ipynb #6229ff5f
-_IN_FOREGROUND = "To stop, interrupt the kernel. Training ends after the current update, with a checkpoint."
-_AFTER_FINISHING = "To go on, raise the number of updates and resume. To start afresh, name a new folder."
-
-
 class TrainingPanel(View):
     """Train `task` into `folder` from a panel, or resume the run that is there.
 
     foreground: whether training holds the kernel until it ends or is interrupted; by default only in Colab.
     progress, options: the keywords of `train`. The main ones can be changed in the panel.
     """
-
-    _training: ClassVar[Worker | None] = None  # of any panel: a kernel trains one run at a time
-    _launching: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(
         self,
@@ -104,113 +43,59 @@ class TrainingPanel(View):
     ) -> None:
         super().__init__()
         require_task("TrainingPanel", task)
-        self._task, self._progress, self._devices = task, progress, options.get("devices") or 1
-        self._foreground = "google.colab" in sys.modules if foreground is None else foreground
-        self._worker: Worker | None = None
-        self._stored: Run | None = None
-
-        self._drawn_phase, self._next_figures, self._next_plot = "", 0.0, 0.0
-
-        self._form = SettingsForm(options, validates=task.report.valid is not None)
-        self._folder = control(ipw.Text, "Folder", value=os.fspath(folder), continuous_update=False)
-        self._stop, self._buttons = button("Stop", icon="stop"), row()
-        self._device, self._advice, self._notices = HtmlArea(), HtmlArea(), HtmlArea()
-        self._figures, self._plot, self._samples = HtmlArea(), PlotArea(), HtmlArea()
-        self._question = control(ipw.Textarea, "", placeholder="A text for the model", rows=2, width="70%")
-        self._try, self._reply = button("Try"), HtmlArea()
-        trial = [HtmlArea(heading("Try the model")), row(self._question, self._try), self._reply]
-        actions = row(self._buttons, self._folder)
-        actions.layout.margin = "10px 0 4px 0"
-        self.children = [
-            *(self._device, self._form, actions, self._advice, self._message, self._notices),
-            *(self._figures, self._plot, self._samples),
-            *(trial if type(task).respond is not Task.respond else []),
-        ]
-        self._on(self._open, self._folder)
-        self._on(self._show_device, self._form.boxes["precision"])
-        self._on(self.stop, self._stop)
-        self._on(self._ask, self._try)
-        self._renew_buttons()
-        self._open()
+        self._drawing, self._processes = threading.RLock(), options.get("devices") or 1
+        self._drawn: object = None
+        self._plotted: object = None
+        self._next_figures = self._next_plot = 0.0
+        foreground = "google.colab" in sys.modules if foreground is None else foreground
+        with self._drawing:  # a run that is taken over may have news at once
+            self._state = PanelState(
+                task, folder, options, foreground=foreground, progress=progress, changed=self._on_news
+            )
+            self._lay_out(os.fspath(folder))
+            self._draw()
 
     @property
     def run(self) -> Run | None:
         """The run in the folder, as far as it has come, or None before there is one."""
-        return (self._worker and self._worker.run) or self._stored
+        self._state.refresh()
+        return self._state.run
 
     def start(self) -> None:
         """Start or resume training, as the buttons do. If it is under way already, nothing happens."""
-        with TrainingPanel._launching:
-            if self._active:
-                return
-            if self._worker:
-                self._worker.ended.wait()  # it may still be drawing
-            if (other := TrainingPanel._training) and other.active:
-                raise InputError(
-                    f"Another panel is training into {other.folder}. Stop that run first. If its panel is "
-                    "gone, put its folder in this one."
-                )
-            request = self._form.request()
-            # Only the main thread can be interrupted. A front end that clicks from another can draw from one.
-            foreground = self._foreground and threading.current_thread() is threading.main_thread()
-            worker = TrainingPanel._training = Worker(self._task, self._path(), foreground=foreground)
-            self._follow(worker)
         self._message.show("")
-        worker.launch(request, self._progress)
+        try:
+            self._state.start()
+        finally:
+            self._draw()
 
     def stop(self) -> None:
         """Ask training to end after the current update, with a checkpoint."""
-        if self._worker and self._worker.active:
-            self._worker.stop.set()
-            self._stop.disabled = True
+        self._state.stop()
 
     def wait(self) -> Run:
         """The run, once training has ended. An interrupt stops it cleanly, and its error is raised."""
-        if worker := self._worker:
-            try:
-                while not worker.ended.wait(0.2):  # on Windows an endless wait cannot be interrupted
-                    pass
-            except KeyboardInterrupt:
-                self.stop()
-                worker.ended.wait()
-            if worker.error:
-                raise worker.error
-        if self.run is None:
-            raise InputError("There is no run to wait for. Press Start, or call start().")
-        return self.run
+        return self._state.wait()
 
-    @property
-    def _active(self) -> bool:
-        return self._worker is not None and self._worker.active
-
-    def _path(self) -> Path:
-        if not self._folder.value.strip():
-            raise InputError("Name a folder for the run, such as runs/first.")
-        return Path(self._folder.value).expanduser().absolute()
-
-    def _open(self) -> None:
-        """Show what the folder holds. A run that is still training there is taken over."""
-        self._worker = self._stored = None
-        self._notices.show("")
-        try:
-            self._stored = _stored_run(self._path())
-        finally:
-            self._rest()
-        if (other := TrainingPanel._training) and other.active and other.folder == self._path():
-            self._follow(other)
-            self._form.show(other.run.settings if other.run else None)
-            self._refresh()
-        elif overruled := self._form.overruled():
-            self._notices.show(callout(f"The run's own settings take the place of {', '.join(overruled)}."))
-
-    def _follow(self, worker: Worker) -> None:
-        self._worker = worker
-        self._form.freeze(True)
-        self._start.disabled = self._resume.disabled = self._folder.disabled = True
-        self._start.button_style = self._resume.button_style = ""
-        self._stop.disabled = self._try.disabled = worker.foreground
-        self._advice.show(_IN_FOREGROUND if worker.foreground else "")
-        worker.listeners.append(self._refresh)
+    def _lay_out(self, folder: str) -> None:
+        self._form = SettingsForm(self._state.form, self._on_edit)
+        self._folder = control(ipw.Text, "Folder", value=folder, continuous_update=False)
+        self._stop, self._try, self._buttons = button("Stop", icon="stop"), button("Try"), row()
+        self._device, self._advice, self._error, self._notices = (HtmlArea() for _ in range(4))
+        self._figures, self._plot, self._samples, self._reply = HtmlArea(), PlotArea(), HtmlArea(), HtmlArea()
+        question = control(ipw.Textarea, "", placeholder="A text for the model", rows=2, width="70%")
+        trial = [HtmlArea(heading("Try the model")), row(question, self._try), self._reply]
+        actions = row(self._buttons, self._folder)
+        actions.layout.margin = "10px 0 4px 0"
+        self.children = [
+            *(self._device, self._form, actions, self._advice, self._message, self._error, self._notices),
+            *(self._figures, self._plot, self._samples),
+            *(trial if type(self._state.task).respond is not Task.respond else []),
+        ]
+        self._on(self._open, self._folder)
+        self._on(self.stop, self._stop)
+        self._on(lambda: self._state.ask(question.value), self._try)
+        self._renew_buttons()
 
     def _renew_buttons(self) -> None:
         """Leave the old ones disabled, or a click that waited for a busy kernel would launch another run."""
@@ -223,102 +108,68 @@ class TrainingPanel(View):
         if not clicked.disabled:
             self.start()
 
-    def _rest(self) -> None:
-        """Offer what can be done next, and show the run so far."""
-        run, stored = self.run, self._stored
-        self._form.show(stored.settings if stored else None)
-        self._form.freeze(False)
-        for each, offered in ((self._start, not stored), (self._resume, bool(stored))):
-            each.disabled, each.button_style = not offered, "primary" if offered else ""
-        self._stop.disabled, self._try.disabled, self._folder.disabled = True, False, False
-        self._advice.show(_AFTER_FINISHING if stored and stored.status == "finished" else "")
-        self._show_device()
-        if not (self._worker and self._worker.samples):
-            self._samples.show(_saved_samples(stored) if stored else "")
-        self._figures.show(_figures(run) if run else "")
-        self._plot.show(run.plot() if run else None)
+    def _open(self) -> None:
+        self._state.open(self._folder.value)
+        self._draw()
 
-    def _show_device(self) -> None:
-        device, precision = hardware(), self._form.boxes["precision"].value
-        if precision == "auto":
-            chosen = self._stored and self._stored.settings["precision"]
-            precision = chosen or automatic_precision(self._task.model.config, device)
-        facts = [device.name, f"{device.memory / 2**30:.0f} GB of memory", f"training in {precision}"]
-        facts += [f"{self._devices} processes"] * (self._devices > 1)
-        title = f"{type(self._task).__name__} with {type(self._task.model).__name__}"
-        self._device.show(Html(f"<b>{as_html(title)}</b> &ensp; {as_html(' · '.join(facts))}"))
+    def _on_edit(self) -> None:
+        self._message.show("")
+        self._draw()
 
-    def _refresh(self) -> None:
-        """Draw the worker's news. This runs on the training thread, so it is rationed."""
-        if (worker := self._worker) is None:
-            return
-        phase = "stopping" if worker.active and worker.stop.is_set() else worker.phase
-        changed, self._drawn_phase = phase != self._drawn_phase, phase
-        if not changed and monotonic() < self._next_figures:
-            return
-        self._next_figures = monotonic() + 0.25
+    def _on_news(self) -> None:
+        """The training thread calls this after every update, so mere progress is drawn now and then."""
+        with self._drawing:
+            is_progress = self._state.training and (self._state.status, self._state.reply) == self._drawn
+            if not is_progress or monotonic() >= self._next_figures:
+                self._draw()
 
-        earlier = [f"({len(worker.notices) - _NOTICES:,} earlier)"] * (len(worker.notices) > _NOTICES)
-        self._notices.show(worker.notices and callout("\n".join(earlier + worker.notices[-_NOTICES:])))
-        if worker.samples:
-            self._samples.show(_samples(*worker.samples))
-        if not worker.active:
-            self._end(worker)
-        elif worker.run is None:
-            self._figures.show(headline({"status": phase}))
-        else:
-            self._figures.show(_figures(worker.run, phase))
-            if (started := monotonic()) >= self._next_plot:
-                self._form.show(worker.run.settings)
-                self._plot.show(worker.run.plot())
-                self._next_plot = monotonic() + min(5.0, max(1.0, 30 * (monotonic() - started)))
+    def _draw(self) -> None:
+        state = self._state
+        with self._drawing:
+            self._drawn, self._next_figures = (state.status, state.reply), monotonic() + 0.25
+            self._draw_controls()
+            self._device.show(device_view(state, self._processes))
+            self._advice.show(state.advice)
+            self._error.show(state.error and callout(state.error, error=True))
+            self._notices.show(notices_view(state.notices))
+            self._figures.show(figures_view(state))
+            self._reply.show(reply_view(state.reply))
+            self._draw_results()
 
-    def _end(self, worker: Worker) -> None:
-        if TrainingPanel._training is worker:
-            TrainingPanel._training = None  # or it would keep the model alive
-        with self._showing_errors():
-            self._stored = _stored_run(worker.folder)
-        if worker.error:
-            self._message.show(callout(explained(worker.error), error=True))
-        self._next_plot = 0.0
-        self._renew_buttons()
-        self._rest()
+    def _draw_controls(self) -> None:
+        actions, is_training = self._state.actions, bool(self._state.training)
+        if self._folder.disabled and not is_training:
+            self._renew_buttons()
+        self._form.draw(frozen=is_training)
+        self._folder.disabled = is_training
+        for each in (self._start, self._resume, self._stop, self._try):
+            each.disabled = each.description not in actions
+        for each in (self._start, self._resume):
+            each.button_style = "" if each.disabled else "primary"
 
-    def _ask(self) -> None:
-        text = self._question.value
-        if not text.strip():
-            self._reply.show("Type a text for the model first.")
-        elif (worker := TrainingPanel._training) and worker.active:
-            awaited = "the current update or validation" if worker.trains_here else "training"
-            self._reply.show(f"Waiting for {awaited} to end…")
-            worker.between_updates(lambda: self._answer(text))
-        else:
-            self._reply.show("Working…")
-            self._answer(text)
+    def _draw_results(self) -> None:
+        """Plots are slow, so they are drawn only when the run has changed, and spaced during training."""
+        run, started = self._state.run, monotonic()
+        results = run, run and (run.step, len(run.validation_rows)), self._state.error
+        if results != self._plotted and not (self._state.training and started < self._next_plot):
+            self._plotted = results
+            self._samples.show(samples_view(*self._state.samples))
+            self._plot.show(run.plot() if run else None)
+            self._update_copy()
+            self._next_plot = monotonic() + min(5.0, max(1.0, 30 * (monotonic() - started)))
 
-    def _answer(self, text: str) -> None:
-        notices: list[str] = []
-        try:
-            with diverted_notices(notices.append):
-                answer = self._task.respond(text)
-        except Exception as error:
-            problem = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            self._reply.show(callout(problem, error=True))
-            return
-        trained = self._worker.run if self._worker and self._worker.task is self._task else None
-        if self.run and not trained:
-            notices.append("This panel has not loaded the folder's weights. Resume does that.")
-        title = f"Output after update {trained.step:,}" if trained and self._active else "Output"
-        reply = table([title], [[_paragraph(answer)]])
-        self._reply.show(Html(reply + (callout("\n".join(notices)) if notices else "")))
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        self._state.refresh()  # the folder may have changed since the panel was made
+        self._draw()
+        return super()._repr_mimebundle_(**options)
 
     def _static(self) -> str:
-        settings = self._form.summary()
-        parts = [self._device.value, table(list(settings), [list(settings.values())]), self._message.value]
-        if self.run:
-            parts += [
-                self._figures.value,
-                self.run.plot().html("Loss and rate by update"),
-                self._samples.value,
-            ]
+        settings = " · ".join(f"{label}: {text}" for label, text in self._state.form.summary().items())
+        parts = [self._device.value, f"<div>{as_html(settings)}</div>"]
+        parts += [self._error.value, self._notices.value]
+        parts += [
+            self._figures.value,
+            self._plot.html("Loss and learning rate by update"),
+            self._samples.value,
+        ]
         return "".join(parts)

@@ -84,8 +84,34 @@ def _address(process, home):
 class _Notebook:
     """An open notebook. `page` is Playwright's, and outputs are its locators."""
 
-    def __init__(self, page):
-        self.page = page
+    def __init__(self, page, file):
+        self.page, self.file = page, file
+
+    def load(self, address):
+        """Open the notebook at `address`, and wait for its kernel."""
+        self.page.goto(address, timeout=1000 * _PATIENCE)
+        self.page.wait_for_function(self._READY, timeout=1000 * _PATIENCE)
+        self._prepare()
+
+    @contextmanager
+    def reopened(self):
+        """Save the notebook, and open a copy of the file in another tab, with a new kernel."""
+        self.page.evaluate(self._SAVE)
+        copy = Path(shutil.copy(self.file, self.file.with_stem(secrets.token_hex(4))))
+        with self.page.context.new_page() as page:
+            notebook = type(self)(page, copy)
+            notebook.load(self.page.url.replace(self.file.name, copy.name))
+            yield notebook
+
+    @contextmanager
+    def narrowed(self, width):
+        """Within the block, the window is `width` pixels wide."""
+        before = self.page.viewport_size
+        self.page.set_viewport_size(before | {"width": width})
+        try:
+            yield
+        finally:
+            self.page.set_viewport_size(before)
 
     def start(self, code):
         """Begin to run `code` in a new last cell, and give that cell's output."""
@@ -115,7 +141,7 @@ class _Notebook:
             raise RuntimeError("\n".join(line for error in errors for line in error["traceback"]))
 
     def output(self, index):
-        """The output of the cell at `index`."""
+        """The output of the cell at `index`. It includes a widget's static copy, which is hidden at first."""
         return self.page.locator(self._CELL).nth(index).locator(self._OUTPUT).first
 
     def interrupt(self):
@@ -147,6 +173,7 @@ class _Lab(_Notebook):
     _ERRORS = """jupyterapp.shell.currentWidget.content.model.toJSON().cells
         .flatMap(cell => cell.outputs ?? []).filter(output => output.output_type === 'error')"""
     _INTERRUPT = "jupyterapp.commands.execute('notebook:interrupt-kernel')"
+    _SAVE = "jupyterapp.shell.currentWidget.context.save()"
     _CLEAR = "jupyterapp.commands.execute('notebook:clear-all-cell-outputs')"
 
     def set_theme(self, theme):
@@ -175,6 +202,7 @@ class _Classic(_Notebook):
     _ERRORS = """Jupyter.notebook.get_cells()
         .flatMap(cell => cell.output_area?.outputs ?? []).filter(output => output.output_type === 'error')"""
     _INTERRUPT = "Jupyter.notebook.kernel.interrupt()"
+    _SAVE = "Jupyter.notebook.save_notebook().then(() => null)"
     _CLEAR = "Jupyter.notebook.clear_all_output()"
 
     def set_theme(self, theme):
@@ -199,10 +227,8 @@ def open_notebook(folder, name="scratch.ipynb", *, theme="light", width=1150, he
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=CHROMIUM, args=flags) as browser,
     ):
-        page = browser.new_page(viewport={"width": width, "height": height})
-        notebook = (_Classic if CLASSIC else _Lab)(page)
-        page.goto(f"{address}/{notebook._PATH}/{name}?token={token}", timeout=1000 * _PATIENCE)
-        page.wait_for_function(notebook._READY, timeout=1000 * _PATIENCE)
-        notebook._prepare()
+        page = browser.new_context(viewport={"width": width, "height": height}).new_page()
+        notebook = (_Classic if CLASSIC else _Lab)(page, file)
+        notebook.load(f"{address}/{notebook._PATH}/{name}?token={token}")
         notebook.set_theme(theme)
         yield notebook

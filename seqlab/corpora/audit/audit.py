@@ -12,6 +12,7 @@ from typing import Any
 
 from datasets import Dataset
 
+from ..addresses import origin_of
 from .checks import Measured, run_checks
 from .measures import measure
 from .realignment import realigned
@@ -149,7 +150,8 @@ def audit(
     measures = measure(sides)
 
     def is_vouched(slip: Slip) -> bool:
-        return any(file in ("", slip.file) and slip.earliest <= line <= slip.latest for file, line in vouched)
+        files = "", slip.file, origin_of(slip.line).file
+        return any(file in files and slip.earliest <= line <= slip.latest for file, line in vouched)
 
     if sides.kind == "pairs":
         action = "keep" if "out of step" in kept else "drop" if "out of step" in dropped else None

@@ -23,8 +23,10 @@ from ...batching.batch import Batch, Side
 from ...batching.cache import cached_rows
 from ...batching.packing import restarted_positions
 from ...batching.rows import RowWriter
+from ...corpora.addresses import AddressBook, address_text
 from ...corpora.conversations import UNNAMED, stored_rows, unstored
 from ...corpora.formats.chat_messages import Conversation
+from ...corpora.origins import book_of
 from ...display.html import visible
 from ...errors import InputError
 from ...inference.chat_format import ChatFormat
@@ -53,9 +55,9 @@ def _refusal(row: Conversation, reason: str, corpus: str) -> InputError:
         if reason == _IMAGES
         else ' Mend the row, or choose a template that suits it, as in template="chatml".'
     )
-    place = f"the {corpus} corpus" if row.name == UNNAMED else row.name
+    place = f"The {corpus} corpus" if row.name == UNNAMED else row.name
     return InputError(
-        f"Row {row.line} of {place} is refused: {reason}.{remedy} "
+        f"{address_text(row.line, place)}, is refused: {reason}.{remedy} "
         f"To leave out all such rows, pass drop_refused=True.\n{_shown(row)}"
     )
 
@@ -74,22 +76,25 @@ def _why_useless(row: Conversation, rule: str) -> str | None:
 class _Preparation:
     """Tokenizes a corpus, and gathers what the report will need."""
 
-    def __init__(self, chat: ChatFormat, rule: str, drop_refused: bool, corpus: str) -> None:
+    def __init__(
+        self, chat: ChatFormat, rule: str, drop_refused: bool, corpus: str, book: AddressBook
+    ) -> None:
+        self._book = book
         self._chat, self._rule, self._drop_refused, self._corpus = chat, rule, drop_refused, corpus
-        self._kept: list[tuple[int, int, int]] = []  # number in the corpus, line, first token with loss
+        self._kept: list[tuple[int, int, int]] = []  # number in the corpus, address, first token with loss
         self._dropped: list[tuple[int, str, str]] = []
         self._remarks: dict[str, list[int]] = defaultdict(list)
 
     def _refuse(self, row: Conversation, reason: str) -> None:
         if not self._drop_refused:
             raise _refusal(row, reason, self._corpus)
-        self._dropped.append((row.line, reason, _shown(row, 60)))
+        self._dropped.append((self._book.code(row.line), reason, _shown(row, 60)))
 
     def _locate(self, row: Conversation) -> Located | None:
         if row.images:
             self._refuse(row, _IMAGES)
         elif reason := _why_useless(row, self._rule):
-            self._dropped.append((row.line, reason, _shown(row, 60)))
+            self._dropped.append((self._book.code(row.line), reason, _shown(row, 60)))
         else:
             try:
                 return self._chat.finder.locate(row.messages, row.tools)
@@ -124,13 +129,13 @@ class _Preparation:
                 self._refuse(row, str(error))
                 continue
             if not (taught := untag(tokens)[1] == TARGET).any():
-                self._dropped.append((row.line, "no message bears loss", _shown(row, 60)))
+                self._dropped.append((self._book.code(row.line), "no message bears loss", _shown(row, 60)))
                 continue
             if unknown is not None and unknown in ids:
                 located.remarks.add("there are unknown tokens, and sl.coverage lists what they hide")
             for remark in located.remarks:
-                self._remarks[remark].append(row.line)
-            self._kept.append((number, row.line, int(taught.argmax())))
+                self._remarks[remark].append(self._book.code(row.line))
+            self._kept.append((number, self._book.code(row.line), int(taught.argmax())))
             tagged.append(tokens.tolist())
         return tagged
 
@@ -145,7 +150,7 @@ class _Preparation:
         return {"kept": self._kept, "dropped": self._dropped, "remarks": remarks}
 
 # %% ../../../nbs/tasks/chat/examples.ipynb #b1b06fd9
-_RULES_VERSION = 2  # raise this whenever the same input would be labelled differently
+_RULES_VERSION = 3  # raise this whenever the same input would be labelled differently
 
 
 def _key(conversations: Dataset, chat: ChatFormat, *options: Any) -> str:
@@ -185,15 +190,16 @@ class ChatRows:
         cache: bool,
     ) -> None:
         def prepare(writer: RowWriter) -> dict[str, Any]:
-            return _Preparation(chat, loss, drop_refused, corpus).run(conversations, writer)
+            return _Preparation(chat, loss, drop_refused, corpus, book).run(conversations, writer)
 
-        key = _key(conversations, chat, loss, drop_refused) if cache else ""
+        book = self._book = book_of(conversations)  # whole, as the cache keeps only its codes
+        key = _key(conversations, chat, loss, drop_refused, len(book.origins)) if cache else ""
         self._tokens, facts = cached_rows(key, prepare, keep=cache)
         numbers, lines, first_taught = np.array(facts["kept"], dtype=np.int64).reshape(-1, 3).T
         whole = self._tokens.lengths
         fits = whole <= max_length if too_long == "drop" else first_taught < max_length
         reason = "longer than max_length" if too_long == "drop" else "no answer within max_length"
-        dropped = [DroppedRow(*row) for row in facts["dropped"]]
+        dropped = [DroppedRow(book.address(line), *rest) for line, *rest in facts["dropped"]]
         for stored in stored_rows(conversations.select(numbers[~fits])) if not fits.all() else ():
             dropped += [DroppedRow(row.line, reason, _shown(row, 60)) for row in map(unstored, stored)]
 
@@ -207,12 +213,13 @@ class ChatRows:
         cuts = zip(self.lines[lost > 0].tolist(), lost[lost > 0].tolist(), strict=True)
         self.report = Report(
             read=len(conversations),
-            dropped_rows=sorted(dropped),
-            truncated_rows=[TruncatedRow(line, "text", tokens) for line, tokens in cuts],
+            dropped_rows=sorted(dropped, key=lambda row: book.code(row.line)),
+            truncated_rows=[TruncatedRow(book.address(line), "text", tokens) for line, tokens in cuts],
             lengths={"text": whole},
             limits={"text": max_length},
             notes=[
-                f"In {counted(rows, 'row')}, {remark} (first, line {line})."
+                f"In {counted(rows, 'row')}, {remark} "
+                f"(first, {address_text(book.address(line), folders=False)})."
                 for remark, (rows, line) in facts["remarks"].items()
             ],
         )
@@ -239,4 +246,5 @@ class ChatRows:
             arrays["position_ids"] = restarted_positions([self.lengths[row] for row in rows])
         else:
             arrays["attention_mask"] = real.astype(np.int64)
-        return Batch({"text": Side(lengths, arrays, notes={"roles": roles, "lines": lines})}, lines[:, 0])
+        side = Side(lengths, arrays, notes={"roles": roles, "lines": lines})
+        return Batch({"text": side}, lines[:, 0]).addressed(self._book)

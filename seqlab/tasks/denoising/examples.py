@@ -57,7 +57,7 @@ class WindowRows:
         lengths = np.diff(part.offsets)
         short = np.flatnonzero(lengths < (1 if self._across and part.tokens > 1 else 2))
         self.report.dropped_rows += part.dropped + [
-            DroppedRow(line, "only one token" if length else "empty", part.name * named)
+            DroppedRow(part.book.address(line), "only one token" if length else "empty", part.name * named)
             for line, length in zip(part.lines_of(short).tolist(), lengths[short].tolist(), strict=True)
         ]
         if named and len(short) == len(lengths):

@@ -20,6 +20,7 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ...arrays import Ints
+from ...corpora.addresses import Address, AddressBook, Origin
 from ...corpora.documents import Document, read_documents, stream_documents
 from ...errors import InputError
 from ...notices import counted
@@ -113,6 +114,7 @@ class Part:
     documents: range
     name: str
     weight: float | None
+    book: AddressBook  # for the codes in `lines`
     lines: Ints | None = None  # of all the file's documents, if they came from text
     dropped: list[DroppedRow] = field(default_factory=list)  # those that never reached the file
 
@@ -125,29 +127,31 @@ class Part:
         return int(self.offsets[-1] - self.offsets[0])
 
     def lines_of(self, documents: Ints) -> Ints:
-        """The line of each of these documents, counted from the part's first. In a token file, its number."""
+        """The coded address of each of these `documents`, which are counted from the part's first."""
         numbers = documents + self.documents.start
-        return numbers + 1 if self.lines is None else self.lines[numbers]
+        if self.lines is None:
+            return self.book.code(Address(1, Origin(str(self.file.path), "document"))) + numbers
+        return self.lines[numbers]
 
 
-def as_part(opened: Opened, tokenizer: PreTrainedTokenizerBase) -> Part:
-    """All the documents of a corpus, as ids."""
+def as_part(opened: Opened, tokenizer: PreTrainedTokenizerBase, book: AddressBook) -> Part:
+    """All the documents of a corpus, as ids. Their addresses go into `book`."""
     corpus, name, weight = opened
     if isinstance(corpus, TokenFile):
-        return Part(corpus, range(len(corpus)), name, weight)
+        return Part(corpus, range(len(corpus)), name, weight, book)
     lines, dropped = array("q"), []
 
     def drop(document: Document, reason: str) -> None:
-        text = f"{document.file}: {document.text}" if document.file else document.text
-        dropped.append(DroppedRow(document.line, reason, text[:200]))
+        dropped.append(DroppedRow(book.address(document.line), reason, document.text[:200]))
 
     def encoded() -> Iterator[Sequences]:
-        for part in encode_in_parts(stream_documents(corpus), tokenizer, drop):
+        coded = (Document(each.text, book.code(each.line)) for each in stream_documents(corpus))
+        for part in encode_in_parts(coded, tokenizer, drop):
             lines.extend(part.lines.tolist())
             yield from sequences_of(part)
 
     file = write_token_file(encoded(), scratch_prefix(), vocabulary=len(tokenizer))
-    return Part(file, range(len(file)), name, weight, np.array(lines), dropped)
+    return Part(file, range(len(file)), name, weight, book, np.array(lines), dropped)
 
 
 def split_parts(parts: Sequence[Part], split: str) -> tuple[list[Part], list[Part], list[str]]:

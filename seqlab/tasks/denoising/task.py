@@ -20,6 +20,7 @@ from transformers import PreTrainedConfig
 from ...arrays import Ints
 from ...batching.batch import Batch, Side
 from ...batching.sampler import budget_edges, default_batch_tokens
+from ...corpora.addresses import AddressBook
 from ...errors import InputError, require_whole_number
 from ...inference.generate import source_side
 from ...inference.loading import load_encoder_decoder
@@ -133,7 +134,8 @@ class Denoising(Task):
 
     def _read(self, *corpora: Sequence[Any], split: str | None) -> None:
         """Tokenize and split the corpora, and start the report."""
-        train, valid = ([as_part(each, self.tokenizer) for each in opened] for opened in corpora)
+        self._book = AddressBook()
+        train, valid = ([as_part(each, self.tokenizer, self._book) for each in opened] for opened in corpora)
         texts, notes = [part.file.ids for part in train + valid if part.lines is not None], list[str]()
         if split is not None:
             train, valid, notes = split_parts(train, split)
@@ -184,7 +186,7 @@ class Denoising(Task):
                     "input": source_side(self.model.config, *source),
                     "target": Side(target.lengths, arrays),
                 }
-                yield Batch(sides, block.lines[begin:end], groups=groups[begin:end])
+                yield Batch(sides, block.lines[begin:end], groups=groups[begin:end]).addressed(self._book)
 
     def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
         return len(self._train.plan(self._corruption, batch_tokens, seed, epoch)[1]) - 1

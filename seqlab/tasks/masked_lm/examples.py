@@ -18,6 +18,7 @@ from xxhash import xxh3_64
 
 from ...arrays import Ints
 from ...batching.sampler import plan_epoch
+from ...corpora.addresses import AddressBook
 from ...corpora.documents import Document, stream_documents
 from ...errors import InputError
 from ...notices import counted
@@ -62,14 +63,16 @@ class DocumentRows:
         max_length: int,
         pairs: bool,
         fix: Fix | None,
+        book: AddressBook,
     ) -> None:
         self.report = Report(read=len(corpus), limits={"text": max_length})
-        self._tokens, self._max_length = tokens, max_length
+        self._tokens, self._max_length, self._book = tokens, max_length, book
         self._latest = _Latest[tuple[Passages, list[Ints]]]()
         documents = tqdm(
             stream_documents(corpus), "Tokenizing", len(corpus), unit="row", delay=3, leave=False
         )
-        self._documents = encode_documents(documents, tokenizer, self._drop, sentences=pairs)
+        coded = (Document(each.text, book.code(each.line)) for each in documents)
+        self._documents = encode_documents(coded, tokenizer, self._drop, sentences=pairs)
         if not self.report.kept:
             raise InputError(
                 f"None of the {counted(len(corpus), 'document')} has text that the tokenizer knows."
@@ -90,8 +93,9 @@ class DocumentRows:
             self.report.notes.append(remark)
 
     def _drop(self, document: Document, reason: str) -> None:
-        text = f"{document.file}: {document.text}" if document.file else document.text
-        self.report.dropped_rows.append(DroppedRow(document.line, reason, text[:200]))
+        self.report.dropped_rows.append(
+            DroppedRow(self._book.address(document.line), reason, document.text[:200])
+        )
 
     def _pairs(self, seed: int, epoch: int) -> Passages:
         random = np.random.default_rng([seed, epoch, 1])

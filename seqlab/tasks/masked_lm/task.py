@@ -21,6 +21,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...arrays import NO_LOSS, Ints
 from ...batching.batch import Batch, input_side
 from ...batching.sampler import default_batch_tokens
+from ...corpora.addresses import AddressBook
 from ...corpora.documents import read_documents
 from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number
@@ -141,6 +142,7 @@ class MaskedLM(Task):
         has_pairs = self._next_sentence or any(each.has_pairs for each in shards)
         self._has_segments = has_pairs and getattr(config, "type_vocab_size", 1) > 1
 
+        self._book = AddressBook()
         self._train = self._rows(corpora[0], max_length, seed if static_masks else None)
         self.report, self._valid = self._train.report, None
         if valid is not None:
@@ -193,7 +195,9 @@ class MaskedLM(Task):
         fix = None if fixed_by is None else partial(self._fix, fixed_by)
         if not isinstance(corpus, ShardFolder):
             length, pairs = max_length or self._text_length, self._next_sentence
-            return DocumentRows(corpus, self.tokenizer, self._tokens, max_length=length, pairs=pairs, fix=fix)
+            return DocumentRows(
+                corpus, self.tokenizer, self._tokens, max_length=length, pairs=pairs, fix=fix, book=self._book
+            )
         rows = ShardRows(corpus, self.tokenizer, max_length=max_length or self._most, fix=fix)
         rows.report.limits["text"] = max_length or int(rows.report.lengths["text"].max())
         return rows
@@ -212,7 +216,8 @@ class MaskedLM(Task):
             {"token_type_ids": rows.segments} if self._has_segments else {}
         )
         per_row = {_NEXT: passages.is_random.astype(np.int64)} if self._next_sentence else {}
-        return Batch({"text": input_side(rows.ids, rows.lengths, **arrays)}, passages.lines, per_row)
+        sides = {"text": input_side(rows.ids, rows.lengths, **arrays)}
+        return Batch(sides, passages.lines, per_row).addressed(self._book)
 
     def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
         return self._train.count(batch_tokens, seed, epoch)
