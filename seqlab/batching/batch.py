@@ -89,20 +89,27 @@ class Batch:
         return {name: ids for side in self.sides.values() for name, ids in side.arrays.items()} | self.per_row
 
     def addressed(self, book: AddressBook) -> Self:
-        """This batch, if it was made with codes of `book` in place of its lines."""
-        return replace(self, lines=line_numbers(self.lines), book=book, codes=self.lines)
-
-    def address(self, code: int) -> int:
-        """The address that one of the `codes`, or of a side's notes under "lines", stands for."""
-        return self.book.address(code) if self.book else int(code)
+        """This batch, if it was made with codes of `book` in place of all its lines."""
+        sides = dict(self.sides)
+        for name, side in self.sides.items():
+            if (codes := side.notes.get("lines")) is not None:
+                sides[name] = replace(side, notes=side.notes | {"lines": line_numbers(codes), "codes": codes})
+        return replace(self, sides=sides, lines=line_numbers(self.lines), book=book, codes=self.lines)
 
     def lines_in(self, row: int) -> list[int]:
-        """The addresses in one row. A side with packed examples notes each token's under "lines"."""
+        """The addresses in one row. A side with packed examples notes each token's line under "lines"."""
         for side in self.sides.values():
             if "lines" in side.notes:
-                codes = dict.fromkeys(side.notes["lines"][row, : side.lengths[row]].tolist())
-                return list(map(self.address, codes))
-        return [self.address((self.lines if self.codes is None else self.codes)[row])]
+                codes = side.notes.get("codes", side.notes["lines"])[row, : side.lengths[row]]
+                return list(map(self._address, dict.fromkeys(codes.tolist())))
+        return [self._address((self.lines if self.codes is None else self.codes)[row])]
+
+    def line_at(self, side: Side, row: int, position: int) -> int:
+        """The address of the example that has the token at `position` in a `row` of a packed `side`."""
+        return self._address(side.notes.get("codes", side.notes["lines"])[row, position])
+
+    def _address(self, code: int) -> int:
+        return self.book.address(code) if self.book else int(code)
 
     def all_lines(self) -> list[int]:
         """The addresses in all rows, sorted by file and number."""

@@ -104,7 +104,7 @@ def _parts(batch: Batch, side: Side, row: int) -> Iterator[tuple[str, range, boo
     for start, end in pairwise([0, *starts.tolist(), width]):
         names = [f"example {examples[start] + 1}"] if examples.any() else []
         if names and "lines" in side.notes:
-            names.append(address_text(batch.address(side.notes["lines"][row, start])))
+            names.append(address_text(batch.line_at(side, row, start)))
         names += [f"segment {segments[start]}"] if segments.any() else []
         yield ", ".join(names), range(start, end), bool(start and examples[start] > examples[start - 1])
 

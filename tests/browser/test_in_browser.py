@@ -164,7 +164,8 @@ def test_a_panel_in_the_foreground_can_be_stopped(notebook, launch):
 def test_an_interrupt_stops_a_panel_that_a_cell_waits_for(notebook):
     output = live(
         notebook.run(
-            "pause = 0.1; panel = sl.TrainingPanel(task, 'waited', steps=9999, progress=dawdle, **small); panel"
+            "pause = 0.1; "
+            "panel = sl.TrainingPanel(task, 'waited', steps=9999, progress=dawdle, **small); panel"
         )
     )
     waiting = notebook.start("panel.start(); panel.wait().status")
@@ -267,7 +268,7 @@ def test_a_reopened_notebook_has_the_curves_and_nothing_dead(notebook):
 @pytest.mark.parametrize(
     "code",
     [
-        "sl.compare({f'{n}-a-name-of-28-characters-xx': made_up_run(growth=0.9 + n / 40) for n in range(10)})",
+        "sl.compare({str(n).ljust(28, 'x'): made_up_run(growth=0.9 + n / 40) for n in range(10)})",
         "made_up_run().plot()",
         "panel = sl.TrainingPanel(task, 'narrow', steps=2, **small); panel.start(); panel.wait(); panel",
         "sl.ScheduleExplorer(task=task, groups={'encoder.*': {'lr': 1e-4}})",
