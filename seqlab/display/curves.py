@@ -84,7 +84,7 @@ def _draw_rates(axes: Axes, histories: Sequence[pd.DataFrame]) -> str:
         axes.set_ylim(min(peaks) / 30, max(peaks) * 2)
         axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:.2g}")
-    return "Learning rate" + " (log axis)" * is_log
+    return "Learning rate (log axis)" if is_log else "Learning rate"
 
 
 def _label_panels(plot: Plot, titles: Sequence[str], steps: float) -> None:

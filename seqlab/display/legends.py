@@ -40,7 +40,7 @@ def legend_html(lines: Sequence[Line2D]) -> Html:
 
 # %% ../../nbs/display/legends.ipynb #b86bb981
 _POINTS = 9
-_SAMPLE_INCHES, _LINE_INCHES = 0.6, 0.2
+_SAMPLE_INCHES, _LINE_INCHES = 0.7, 0.2
 
 
 def text_inches(text: str, **font: Any) -> float:
