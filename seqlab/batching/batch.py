@@ -6,7 +6,7 @@
 __all__ = ['Side', 'input_side', 'Batch', 'micro_batches']
 
 # %% ../../nbs/batching/batch.ipynb #b02296ca
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..arrays import Ints
+from ..corpora.addresses import AddressBook, line_numbers, origin_of
 
 # %% ../../nbs/batching/batch.ipynb #6f703e76
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,8 @@ class Batch:
     lines: Ints  # each row's line in the user's file
     per_row: dict[str, Ints] = field(default_factory=dict)  # model arguments with one value a row
     groups: NDArray[np.str_] | None = None  # a name for each row, under which its loss is also logged
+    book: AddressBook | None = None  # which knows the file of each of the `codes`
+    codes: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -85,12 +88,33 @@ class Batch:
     def arrays(self) -> dict[str, Ints]:
         return {name: ids for side in self.sides.values() for name, ids in side.arrays.items()} | self.per_row
 
+    def addressed(self, book: AddressBook) -> Self:
+        """This batch, if it was made with codes of `book` in place of all its lines."""
+        sides = dict(self.sides)
+        for name, side in self.sides.items():
+            if (codes := side.notes.get("lines")) is not None:
+                sides[name] = replace(side, notes=side.notes | {"lines": line_numbers(codes), "codes": codes})
+        return replace(self, sides=sides, lines=line_numbers(self.lines), book=book, codes=self.lines)
+
     def lines_in(self, row: int) -> list[int]:
-        """The lines in one row. A side with packed examples notes each token's under "lines"."""
+        """The addresses in one row. A side with packed examples notes each token's line under "lines"."""
         for side in self.sides.values():
             if "lines" in side.notes:
-                return list(dict.fromkeys(side.notes["lines"][row, : side.lengths[row]].tolist()))
-        return [int(self.lines[row])]
+                codes = side.notes.get("codes", side.notes["lines"])[row, : side.lengths[row]]
+                return list(map(self._address, dict.fromkeys(codes.tolist())))
+        return [self._address((self.lines if self.codes is None else self.codes)[row])]
+
+    def line_at(self, side: Side, row: int, position: int) -> int:
+        """The address of the example that has the token at `position` in a `row` of a packed `side`."""
+        return self._address(side.notes.get("codes", side.notes["lines"])[row, position])
+
+    def _address(self, code: int) -> int:
+        return self.book.address(code) if self.book else int(code)
+
+    def all_lines(self) -> list[int]:
+        """The addresses in all rows, sorted by file and number."""
+        lines = (line for row in range(len(self)) for line in self.lines_in(row))
+        return sorted(lines, key=lambda line: (origin_of(line), line))
 
     def tensors(self, device: torch.device | None = None) -> dict[str, torch.Tensor]:
         """The model's arguments."""
@@ -103,6 +127,8 @@ class Batch:
             self.lines[rows],
             {name: values[rows] for name, values in self.per_row.items()},
             None if self.groups is None else self.groups[rows],
+            self.book,
+            None if self.codes is None else self.codes[rows],
         )
 
 # %% ../../nbs/batching/batch.ipynb #5bf5cc0f

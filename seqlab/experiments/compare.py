@@ -15,8 +15,9 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
+from ..display.curves import comparison_plot
 from ..display.html import Html, as_html, as_text, table
-from ..display.plots import Plot, label, new_plot
+from ..display.plots import Plot
 from ..errors import InputError, require_whole_number, unknown_name
 from .evaluation import Evaluation, as_evaluation, is_evaluation
 from .jobs import run_of
@@ -32,7 +33,7 @@ from .tables import Cell, PaperTable, ResultsTable, Section, sections_html, shor
 from ..metrics.names import metric_label
 from ..metrics.rouge import ROUGE_NAMES
 from ..metrics.significance import paired_test, sentence_scores
-from ..runs.run import Run, load_run, thinned
+from ..runs.run import Run, load_run
 
 # %% ../../nbs/experiments/compare.ipynb #2ff9eba8
 RunSource: TypeAlias = Run | str | os.PathLike[str]
@@ -154,23 +155,7 @@ class Comparison(ResultsTable):
 
     def plot(self) -> Plot:
         """The runs' losses, rates and deciding validation scores, laid over each other."""
-        runs = self._runs.values()
-        validated = [run for run in runs if run.validation_rows]
-        figures = dict.fromkeys(["loss"] * bool(validated) + [run.best_by for run in validated])
-        plot, (losses, rates, *others) = new_plot(2 + len(figures), width=2.9 * (2 + len(figures)))
-        for name, run in self._runs.items():
-            history, validation = run.history, run.validation.reindex(columns=["step", *figures])
-            losses.plot(*thinned(history, "loss", 100), label=name, linewidth=1.2)
-            rates.plot(*thinned(history, "lr"))
-            for axes, figure in zip(others, figures, strict=True):
-                # A run without this figure draws nothing, but takes its turn of the colours.
-                axes.plot(validation["step"], validation[figure], marker="o", markersize=4)
-        rates.yaxis.set_major_formatter("{x:.2g}")
-        titles = ["Training loss", "Learning rate", *(f"Validation {figure}" for figure in figures)]
-        for axes, title in zip(plot.axes, titles, strict=True):
-            axes.locator_params(axis="x", integer=True)
-            label(axes, title=title, x="update", legend=axes is losses)
-        return plot
+        return comparison_plot(self._runs, metric_label)
 
     def _numbers(self) -> pd.DataFrame:
         return self.scores.rename(columns=metric_label)

@@ -18,6 +18,7 @@ from datasets import Dataset
 from ..arrays import NO_LOSS, Ints
 from ..batching.batch import Batch, Side
 from ..batching.sampler import default_batch_tokens, plan_epoch
+from ..corpora.addresses import AddressBook
 from ..errors import InputError, require_whole_number
 from seqlab.inference.generate import (
     Written,
@@ -28,14 +29,14 @@ from seqlab.inference.generate import (
     rewrite,
     source_side,
 )
-from ..models.usage import remember_usage
-from ..notices import counted
+from ..models.usage import recall_usage, remember_usage, trained_usage
+from ..notices import counted, notify
 from .mixing import joined, quotas, sampled_rows
 from .pairs import EncodedPairs, Pair, ReadPair, encode_pairs, read_pairs
 from .vocabulary import Vocabulary
 from ..text.preparation import prepare_text
 from ..training.task import Output, Task
-from ..vocab.embeddings import freeze_unsaved, require_rows
+from ..vocab.embeddings import freeze_unsaved, require_rows, rows_marked_in_use
 from ..vocab.languages import decoder_inputs
 
 # %% ../../nbs/tasks/text_to_text.ipynb #daa53fdf
@@ -75,8 +76,18 @@ class TextToText(Task):
         self.model, self.tokenizer, added = asked.fit(self.model, self.tokenizer, *texts)
         return added
 
-    def _limit(self, side: str, option: str, asked: int | None, default: int = _DEFAULT_LIMIT) -> int:
-        return length_limit(option, asked, position_limit(self.model.config, side), default)
+    def _limit(self, side: str, option: str, asked: int | None, default: int | None) -> int:
+        return length_limit(option, asked, position_limit(self.model.config, side), default or _DEFAULT_LIMIT)
+
+    def _limits(
+        self, job: str, source: int | None, target: int | None, usual: int = _DEFAULT_LIMIT
+    ) -> dict[str, int]:
+        """The most tokens of each side: as asked, or else as the model was trained, or else the usual."""
+        trained = trained_usage(self.model.config, job)
+        return {
+            "source": self._limit("source", "max_length", source, trained.get("max_length", usual)),
+            "target": self._limit("target", "max_target_length", target, trained.get("max_target_length")),
+        }
 
     def _encode_split(self, split: str, limits: dict[str, int]) -> tuple[EncodedPairs, Ints]:
         """The rows of all parts, and the number of the part that each is from."""
@@ -87,7 +98,7 @@ class TextToText(Task):
             self._turn_to(number)
             pairs = read_pairs(corpus, part.read)
             own = encoded[part.name] = encode_pairs(
-                pairs, self.tokenizer, limits=limits, prefix=part.prefix, moses=self._moses
+                pairs, self.tokenizer, limits=limits, prefix=part.prefix, moses=self._moses, book=self._book
             )
             if not own.report.kept:
                 role = ("training" if split == "train" else "validation") + " corpus"
@@ -105,6 +116,7 @@ class TextToText(Task):
         """Tokenize the corpora and fill in the report."""
         require_rows(self.model, self.tokenizer)
         freeze_unsaved(self.model)
+        self._book = AddressBook()
         self._train, self._train_parts = self._encode_split("train", limits)
         self._valid: EncodedPairs | None = None
         if any(part.valid is not None for part in self._parts):
@@ -158,9 +170,20 @@ class TextToText(Task):
 
     def _remember(self, job: str, usage: dict[str, Any]) -> None:
         """Store in the model how it is to be used. This ends the constructor."""
-        config = self.model.config
+        config, limits = self.model.config, self.report.limits
+        usage = usage | {"max_length": limits["source"], "max_target_length": limits["target"]}
+        self._compare_with_first_release(job, usage)
         remember_usage(config, job, usage)
+        self.tokenizer.model_max_length = limits["source"]  # for plain transformers, with truncation=True
         self._own_settings = config.seqlab, deepcopy(self.model.generation_config)
+
+    def _compare_with_first_release(self, job: str, usage: Mapping[str, Any]) -> None:
+        """A model of the first release gives no defaults, so say where this task departs from it."""
+        earlier = recall_usage(self.model.config, job)
+        if "max_target_length" not in earlier and rows_marked_in_use(self.model):
+            for name in ("prefix", "moses", "max_length"):
+                if name in earlier and earlier[name] != usage[name]:
+                    notify(f"This model was trained with {name}={earlier[name]!r}, not with {usage[name]!r}.")
 
     def activate(self) -> None:
         usage, generation = self._own_settings
@@ -176,7 +199,8 @@ class TextToText(Task):
         target = Side(lengths, {"labels": labels, "decoder_input_ids": shifted})
         names = np.array([part.name for part in self._parts])
         groups = None if parts is None or len(names) == 1 else names[parts[rows]]
-        return Batch({"source": source, "target": target}, pairs.lines[rows], groups=groups)
+        batch = Batch({"source": source, "target": target}, pairs.lines[rows], groups=groups)
+        return batch.addressed(self._book)
 
     def _plan(self, batch_tokens: int, seed: int, epoch: int) -> list[Ints]:
         rows = sampled_rows(np.bincount(self._train_parts), self._temperature, seed=seed, epoch=epoch)

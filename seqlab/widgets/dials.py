@@ -15,13 +15,12 @@ from ..arrays import Ints
 from ..display.plots import COLOURS, Plot, label, new_plot
 from ..training.task import Dial
 from .base import button, control, row, show_if
+from .number_controls import NumberSlider
 
 # %% ../../nbs/widgets/dials.ipynb #bd7d5131
-def _slider(dial: Dial) -> ipw.FloatSlider:
-    scale = {"value": dial.value, "min": dial.low, "max": dial.high, "step": dial.step}
-    return control(
-        ipw.FloatSlider, dial.label, width="340px", continuous_update=False, readout_format=".3g", **scale
-    )
+def _slider(dial: Dial) -> NumberSlider:
+    scale = {"min": dial.low, "max": dial.high, "step": dial.step}
+    return NumberSlider(ipw.FloatSlider, dial.label, dial.value, continuous_update=False, **scale)
 
 
 class Dials:
@@ -32,28 +31,29 @@ class Dials:
         self._sliders = {
             group: {name: _slider(dial) for name, dial in own.items()} for group, own in dials.items()
         }
-        self.sliders = [slider for own in self._sliders.values() for slider in own.values()]
+        sliders = [slider for own in self._sliders.values() for slider in own.values()]
+        self.boxes = [slider.box for slider in sliders]
         self.group, self.reset = control(ipw.Dropdown, "Denoiser", options=list(dials)), button("Reset")
-        self.box = row(self.group, *self.sliders, self.reset)
+        self.box = row(self.group, *(slider.row for slider in sliders), self.reset)
         show_if(dials, self.box)
         show_if(len(dials) > 1, self.group)
         self.show_group()
 
     def show_group(self) -> None:
         for group, own in self._sliders.items():
-            show_if(group == self.group.value, *own.values())
+            show_if(group == self.group.value, *(slider.row for slider in own.values()))
 
     def put_back(self) -> None:
         for group, own in self._sliders.items():
             for name, slider in own.items():
-                slider.value = self._dials[group][name].value
+                slider.set(self._dials[group][name].value)
 
     @property
     def changes(self) -> dict[str, dict[str, float]]:
         """By group, the values that are not the task's own."""
         moved = {
             group: {
-                name: round(slider.value, 6)
+                name: float(slider.value)
                 for name, slider in own.items()
                 if not np.isclose(slider.value, self._dials[group][name].value)
             }
@@ -71,14 +71,14 @@ def samples_plot(samples: Mapping[str, Ints]) -> Plot | None:
     samples = {name: lengths for name, lengths in samples.items() if len(lengths)}
     if not samples:
         return None
-    plot, panels = new_plot(len(samples), width=max(4.5, 3.4 * len(samples)), height=2.0)
+    plot, panels = new_plot(len(samples), width=max(4.5, 3.0 * len(samples)), height=2.0)
     for axes, (name, lengths) in zip(panels, samples.items(), strict=True):
         top = int(lengths.max())
         width = -(-top // 60)
         edges = np.arange(0, top + width, width) + 0.5
         axes.stairs(np.histogram(lengths, edges)[0], edges, fill=True, color=COLOURS[0], alpha=0.75)
         axes.axvline(lengths.mean(), color=COLOURS[4], linestyle="--", label=f"mean {lengths.mean():,.1f}")
-        axes.set(xlim=(0, 1.05 * edges[-1]), ylim=(0, 1.35 * axes.get_ylim()[1]))
+        axes.set_xlim(0, 1.05 * edges[-1])
         axes.locator_params(integer=True)
         label(axes, title=f"Length of {name}", x="tokens", y="in a sample", legend=True)
     return plot
