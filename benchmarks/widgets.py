@@ -1,4 +1,4 @@
-"""Time each control of three widgets on 100,000 sentence pairs, apart from the passes over the corpus.
+"""Time each control of four widgets on 100,000 sentence pairs, apart from the passes over the corpus.
 
 A time runs from the change of a control until the kernel has the new HTML and pictures. It leaves out the
 trip to the browser and the browser's drawing.
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from random import Random
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -108,6 +109,29 @@ def time_task(model: str, pairs: Any, repeats: int) -> None:
         time("Schedule", find(explorer, "Schedule").options)
 
 
+def time_outputs(pairs: Any, repeats: int) -> None:
+    """Two made-up systems, each of which drops and repeats some words of 10,000 references."""
+    test = pairs.shuffle(seed=0).select(range(min(10_000, len(pairs))))
+
+    def system(seed: int) -> Any:
+        times = Random(seed).choices
+        words = (row["mixed"].split() for row in test["translation"])
+        return [" ".join(word for word in row for _ in range(*times([0, 1, 2], [2, 7, 1]))) for row in words]
+
+    results = [once("evaluate: 10,000 outputs", partial(sl.evaluate, system(seed), test)) for seed in (0, 1)]
+    explorer = once("OutputExplorer: opening", partial(sl.OutputExplorer, *results, train=pairs))
+    time = partial(clicks, explorer, repeats=repeats)
+    time("Next outputs")
+    time("Sort by", find(explorer, "Sort by").options)
+    time("Score", ["chrf", "bleu"])
+    time("System", ["first", "second"])
+    time("Words in the reference", [(1, 10), (10, 60)])
+    time("Flag", ["empty", "no flag"])
+    time("Most often missed", [word for _, word in find(explorer, "Most often missed").options])
+    time("Where it is", ["invented", "anywhere"])
+    time("Word", ["the", "a", "ọmọ", "ߊ߬"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA"), help="the test corpora")
@@ -122,6 +146,7 @@ def main() -> None:
     print(f"{len(pairs):,} pairs, {options.model}, {hardware().name}")
     time_coverage(options.model, pairs, options.repeats)
     time_task(options.model, pairs, options.repeats)
+    time_outputs(pairs, options.repeats)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from nbdev.processors import strip_ansi
 
 import seqlab as sl
 
-TUTORIALS = ("translation", "summarization", "masked_lm", "denoising", "chat", "new_job")
+TUTORIALS = ("translation", "summarization", "masked_lm", "denoising", "chat", "study", "new_job")
 
 
 def copy_page(source: Path, target: Path) -> None:

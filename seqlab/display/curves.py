@@ -125,26 +125,39 @@ def run_plot(run: Logged, steps: int, metric_name: Callable[[str], str] = str) -
     return plot
 
 
-def comparison_plot(runs: Mapping[str, Logged], metric_name: Callable[[str], str] = str) -> Plot:
+def comparison_plot(
+    runs: Mapping[str, Logged],
+    metric_name: Callable[[str], str] = str,
+    *,
+    in_place_of_loss: str | None = None,
+) -> Plot:
     """The losses, learning rates and deciding validation scores of `runs`, by name, laid over each other.
 
     metric_name: from the key of a score to its name in a title.
+    in_place_of_loss: if the losses have different units, the validation score to draw instead.
     """
     histories = {name: run.history for name, run in runs.items()}
-    deciding = [run.best_by for run in runs.values() if len(run.validation)]
-    metrics = list(dict.fromkeys(["loss", *deciding] if deciding else []))
-    panels = 2 + len(metrics)
-    plot, (losses, rates, *scores) = new_plot(panels, width=max(6.0, _PANEL_INCHES * panels))
+    validated = [run for run in runs.values() if len(run.validation)]
+    keys = dict.fromkeys([in_place_of_loss or "loss", *(run.best_by for run in validated)])
+    metrics = [key for key in keys if any(key in run.validation for run in validated)]
+    metrics = [key for key in metrics if not (in_place_of_loss and key == "loss")]
+    titles = [] if in_place_of_loss else ["Training loss"]
+    panels = len(titles) + 1 + len(metrics)
+    plot, axes = new_plot(panels, width=max(6.0, _PANEL_INCHES * panels))
+    rates, *scores = axes[len(titles) :]
     ceiling = _ceiling([history["loss"] for history in histories.values()])
-    for name, history in histories.items():
-        losses.plot(*thinned(history, "loss", 100), label=_name(name, history, ceiling), linewidth=1.2)
-    _cut_off(losses, ceiling)
-    for axes, metric in zip(scores, metrics, strict=True):
-        _draw_scores(axes, list(runs.values()), metric)
-    titles = ["Training loss", _draw_rates(rates, list(histories.values()))]
+    if titles:
+        for history in histories.values():
+            axes[0].plot(*thinned(history, "loss", 100), linewidth=1.2)
+        _cut_off(axes[0], ceiling)
+    for own, metric in zip(scores, metrics, strict=True):
+        _draw_scores(own, list(runs.values()), metric)
+    titles += [_draw_rates(rates, list(histories.values()))]
     titles += [f"Validation {metric_name(each)}" for each in metrics]
+    for line, (name, history) in zip(axes[0].get_lines(), histories.items(), strict=True):
+        line.set_label(_name(name, history, ceiling))
     _label_panels(
         plot, titles, max((each["step"].max() for each in histories.values() if len(each)), default=1)
     )
-    plot.name_lines(losses, shared=True)
+    plot.name_lines(axes[0], shared=True)
     return plot

@@ -30,7 +30,7 @@ from seqlab.experiments.matching import (
 )
 from .ranking import EvaluationComparison
 from .tables import Cell, PaperTable, ResultsTable, Section, sections_html, shortened
-from ..metrics.names import metric_label
+from ..metrics.names import BITS, metric_label
 from ..metrics.rouge import ROUGE_NAMES
 from ..metrics.significance import paired_test, sentence_scores
 from ..runs.run import Run, load_run
@@ -155,7 +155,8 @@ class Comparison(ResultsTable):
 
     def plot(self) -> Plot:
         """The runs' losses, rates and deciding validation scores, laid over each other."""
-        return comparison_plot(self._runs, metric_label)
+        instead = BITS if why_losses_differ(self._runs.values()) else None
+        return comparison_plot(self._runs, metric_label, in_place_of_loss=instead)
 
     def _numbers(self) -> pd.DataFrame:
         return self.scores.rename(columns=metric_label)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from sacrebleu.metrics import BLEU
 
 from ..errors import InputError, unknown_name
-from .names import metric_label
+from .names import is_lower_better, metric_label
 from .rouge import ROUGE_NAMES, rouge_by_pair, rouge_signature
 from .translation import TRANSLATION_METRICS, SpmModel, by_column, sacrebleu_metric
 
@@ -108,7 +108,7 @@ def _own_measure(name: str, metric: OwnMetric, texts: Texts) -> Measure:
             f"It returned {repr(result)[:80]}."
         )
     counts = np.stack([values.ravel(), np.ones(values.size)], axis=1)
-    lower_is_better = bool(getattr(metric, "lower_is_better", False))
+    lower_is_better = bool(getattr(metric, "lower_is_better", is_lower_better(name)))
     signature = str(getattr(metric, "signature", f"function:{name}"))
     return Measure(name, RATIO if values.ndim else WHOLE, counts, signature, lower_is_better)
 
@@ -160,5 +160,5 @@ def measure_texts(
             metric = sacrebleu_metric(name, references, tokenize=tokenize, spm_model=spm_model)
             counts = np.array(metric._extract_corpus_statistics(predictions, by_column(references)), float)
             signature = str(metric.get_signature())
-            measures[name] = Measure(metric_label(name), name, counts, signature, name == "ter")
+            measures[name] = Measure(metric_label(name), name, counts, signature, is_lower_better(name))
     return measures

@@ -15,8 +15,8 @@ from huggingface_hub.errors import HfHubHTTPError
 from ..errors import InputError
 from ..metrics.scores import Scores
 from ..notices import counted, notify
+from .folders import MODEL_RECORD, NEWER_CARD
 from .model_card import card_section, hub_results
-from .run import MODEL_RECORD
 from .snippets import MODEL_LINE
 
 # %% ../../nbs/runs/hub.ipynb #32e2770a
@@ -37,7 +37,11 @@ def _files_to_send(folder: Path) -> dict[str, Path | bytes]:
     files = {
         path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
     }
-    return {name: path for name, path in files.items() if name != MODEL_RECORD and "/." not in f"/{name}"}
+    return {
+        name: path
+        for name, path in files.items()
+        if name not in (MODEL_RECORD, NEWER_CARD) and "/." not in f"/{name}"
+    }
 
 
 def push_model(

@@ -22,6 +22,7 @@ from ..inference.decoding import clear_unused, require_savable
 from ..inference.generate import generation_settings, with_line_breaks
 from ..inference.loading import load_encoder_decoder
 from ..inference.summarizer import customary_prefix, longest_document
+from ..metrics.measures import OwnMetric
 from ..metrics.rouge import rouge
 from ..models.loading import ModelSource, TokenizerSource
 from ..models.usage import trained_usage
@@ -29,6 +30,8 @@ from ..notices import counted
 from .pairs import Pair
 from .text_to_text import Part, TextToText
 from .vocabulary import Vocabulary
+from ..training.extra_scores import choose_best_by
+from ..training.recipe import records_recipe
 from ..training.task import Output
 from ..vocab.codes import code_format
 from ..vocab.languages import Direction, apply_direction
@@ -101,12 +104,14 @@ class Summarization(TextToText):
     max_target_length: the most tokens in a summary; by default 512.
     scored_rows: how many validation rows are summarised for ROUGE, or None for all.
     generation: options of transformers' `generate`, such as `num_beams`, for validation and the saved model.
+    best_by: the score that picks the best model: a name such as "loss", or a function as in `evaluate`.
 
     For a model that seqlab has trained, the prefix, the lengths and the decoding default to its own.
     """
 
     best_by = "mean-rouge"
 
+    @records_recipe("summarization", read_summaries)
     def __init__(
         self,
         model: ModelSource,
@@ -123,6 +128,7 @@ class Summarization(TextToText):
         max_target_length: int | None = None,
         scored_rows: int | None = 200,
         generation: Mapping[str, Any] | None = None,
+        best_by: str | OwnMetric | None = None,
     ) -> None:
         train = _as_corpus(summaries, columns)
         dev = None if valid is None else _as_corpus(valid, columns)
@@ -140,6 +146,7 @@ class Summarization(TextToText):
         self._encode(limits, added)
         self.model.generation_config = generation_settings(self.model, options)  # a limit asked for wins
         self._choose_scored(scored_rows, options)
+        choose_best_by(self, best_by)
         self._publish()
         self._remember("summarization", {"prefix": self._prefix})
 

@@ -56,6 +56,7 @@ class Part(NamedTuple):
 class TextToText(Task):
     """What `Translation` and `Summarization` share."""
 
+    predicts_text = True
     _parts: Sequence[Part]
     _moses: bool = False
     _temperature: float = 1.0

@@ -22,6 +22,7 @@ from ..corpora.sources import Source
 from ..errors import InputError, require_number
 from ..inference.decoding import store_generation, undo_untrained_generation
 from ..inference.loading import load_encoder_decoder
+from ..metrics.measures import OwnMetric
 from ..metrics.translation import translation_scores
 from ..models.loading import ModelSource, TokenizerSource
 from ..models.usage import trained_usage
@@ -29,6 +30,8 @@ from ..notices import notify
 from .pairs import Pair, read_pairs
 from .text_to_text import Part, TextToText
 from .vocabulary import Vocabulary
+from ..training.extra_scores import choose_best_by
+from ..training.recipe import records_recipe
 from ..training.task import Output
 from ..vocab.codes import code_format
 from ..vocab.languages import Direction, apply_direction, resolve_direction
@@ -131,12 +134,14 @@ class Translation(TextToText):
     max_length, max_target_length: the most tokens in a source (by default 512) and in a target (the same).
     scored_rows: how many validation rows of a direction are translated for chrF++ and BLEU, or None for all.
     generation: options of transformers' `generate`, such as `num_beams`, for validation and the saved model.
+    best_by: the score that picks the best model: a name such as "loss", or a function as in `evaluate`.
 
     For a model that seqlab has trained, the prefix, `moses`, the lengths and the decoding default to its own.
     """
 
     best_by = "chrf"
 
+    @records_recipe("translation", read_parallel)
     def __init__(
         self,
         model: ModelSource,
@@ -158,6 +163,7 @@ class Translation(TextToText):
         max_target_length: int | None = None,
         scored_rows: int | None = 500,
         generation: Mapping[str, Any] | None = None,
+        best_by: str | OwnMetric | None = None,
     ) -> None:
         corpora = _corpora(pairs, src_lang, tgt_lang, columns)
         vocabulary = Vocabulary(extend, subwords, trim, list(chain(*corpora)), related)
@@ -191,6 +197,7 @@ class Translation(TextToText):
         if unused := store_generation(self.model, generation or {}):
             notify(f"{' and '.join(unused)} in generation= has no effect without num_beams or do_sample.")
         self._publish()
+        choose_best_by(self, best_by)
         self._remember("translation", self._usage())
 
     def _resolve_directions(

@@ -36,6 +36,7 @@ from .identity import FROZEN, INITIAL
 from .optimizers import Groups, OptimizerFactory
 from .preparation import on_the_host, take_weights, upcast
 from .progress import default_display
+from .recipe import write_recipe
 from .recorder import Recorder
 from .relay import train_in_processes
 from .snapshots import remember_initial_weights
@@ -169,6 +170,8 @@ def _train_here(
         saver = stack.enter_context(BackgroundSaver(enabled=progress is None))
         recorder = Recorder(run, train_step, saver)
         recorder.begin(stored)
+        if first:
+            write_recipe(task, config, run)
         trackers = [Trackers(train_step.strategy.accelerator, config.report_to)] if config.report_to else []
         listeners = CallbackList([*callbacks, *trackers] if first else [])
         listeners.tell("on_start", run)

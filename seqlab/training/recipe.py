@@ -27,6 +27,7 @@ from ..corpora.provenance import absolute_paths, changed_arguments, reader_call
 from ..runs.files import needing_room, write_text
 from ..runs.run import Run
 from .config import TrainConfig
+from .identity import INITIAL
 from .schedules import Schedule
 from .task import Method, Task
 
@@ -117,7 +118,7 @@ def records_recipe(job: str, reader: Callable[..., Any]) -> Callable[[Method], M
 
 # %% ../../nbs/training/recipe.ipynb #19a67e3c
 _DECIDING = ("steps", "lr", "batch_tokens", "eval_every", "lora")
-EXPECTED = ("training data", "validation data")
+EXPECTED = ("training data", "validation data", INITIAL, "dropout")
 
 
 def _training(config: TrainConfig, run: Run) -> dict[str, Any]:

@@ -17,6 +17,7 @@ import torch
 
 from ..corpora.addresses import address_text
 from ..distributed.comm import any_rank
+from ..metrics.names import BITS
 from ..models.loading import without_progress_bars
 from ..models.lora import save_merged
 from ..models.usage import mark_usage_trained
@@ -164,6 +165,8 @@ class Recorder:
         return held if held.get("step", 0) <= self._settings.steps else {}
 
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
+        if any(BITS not in first for first in self.run.validation_rows[:1]):
+            row.pop(BITS, None)  # a run of the first release keeps the columns that it began with
         self._train_step.strategy.collect()
         self.run.validation_rows.append(row)
         if not self._writes:

@@ -35,6 +35,7 @@ def _check_same_call(task: Task, stored: Run, new: Run, settings: Settings) -> N
     before, now = stored.task_description, new.task_description
     changed = model_differences(task.model, before, now) + differences(before, now, _COMPARED_APART)
     changed += differences(stored.settings, new.settings, _MAY_CHANGE)
+    changed += differences({"best_by": stored.best_by}, {"best_by": new.best_by}, ())
     if not changed and new.settings["schedule"] == "custom":
         other = (
             row

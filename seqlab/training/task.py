@@ -74,6 +74,9 @@ class Task(ABC):
     default_lr: float | None = None  # None: derive it from the weights
     best_by: str = "loss"  # the validation metric that chooses the saved model
     lower_is_better: bool | None = None  # None: only for names such as "loss", "perplexity" and "ter"
+    best_by_metric: Mapping[str, Any] = {}  # how to compute `best_by`, if `score` does not
+    predicts_text: bool = False  # whether the labels are whole texts, which gives bits per character
+    recipe: Mapping[str, Any] = {}  # the task's part of the `recipe.yaml` of its runs
     untrained_ids: Sequence[int] = ()  # old tokens whose rows must learn under LoRA, as added ones do
     scored_rows: int = 0  # how many validation rows `predict` writes an output for
 

@@ -16,6 +16,7 @@ import torch
 from ..distributed.comm import any_rank, gather
 from ..inference.generate import generating_in
 from ..runs.run import Run
+from .extra_scores import bits_per_character, chosen_score
 from .step import TrainStep
 from .task import Output
 
@@ -56,7 +57,8 @@ def validate(train_step: TrainStep, stop: Event) -> tuple[dict[str, float], list
         return None
     if outputs:
         figures |= {**task.score(outputs), "hit_limit": sum(output.hit_limit for output in outputs)}
-    return figures, outputs
+    figures |= bits_per_character(task, figures, train_step.settings.batch_tokens)
+    return figures | chosen_score(task, figures, outputs), outputs
 
 # %% ../../nbs/training/validation.ipynb #97580e28
 def validations_since_best(run: Run) -> int:

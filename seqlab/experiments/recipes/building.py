@@ -218,8 +218,9 @@ def build_task(recipe: Recipe, tests: dict[str, PlannedTest]) -> Task:
     options = _options(recipe, ("task",), recipe.get("task"))
     task = job_of(recipe).task_class()(_model(recipe), train, valid=valid, **options)
     if tests:
-        task.recipe["data"]["tests"] = {name: test.entry for name, test in tests.items()}
-        task.recipe["evaluation"] = as_data(_options(recipe, ("evaluation",), recipe.get("evaluation")))
+        data = task.recipe["data"] | {"tests": {name: test.entry for name, test in tests.items()}}
+        evaluation = as_data(_options(recipe, ("evaluation",), recipe.get("evaluation")))
+        task.recipe = task.recipe | {"data": data, "evaluation": evaluation}
     return task
 
 

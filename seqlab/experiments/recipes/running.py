@@ -30,6 +30,7 @@ from .schema import with_overrides
 from .sweeps import Variant, folder_name, variants
 from ...notices import notify
 from ...runs.run import Run, load_run
+from ...training.identity import describe_model
 from ...training.loop import train
 from ...training.recipe import as_data
 from ...training.task import Task
@@ -63,14 +64,11 @@ def _evaluate(run: Run, name: str, test: PlannedTest) -> None:
 
 
 def _check_expected(recipe: Recipe, task: Task) -> None:
-    expected, found = recipe.get("expect"), task.describe()
-    if isinstance(expected, dict) and not any(
-        keys[0] in ("model", "data", "task") for keys in recipe.overridden
-    ):
-        for name in (name for name in expected if expected[name] != found.get(name)):
-            notify(
-                f"The {name} differs from that of the run which wrote this recipe. A file or option changed."
-            )
+    is_overridden = any(keys[0] in ("model", "data", "task") for keys in recipe.overridden)
+    if isinstance(expected := recipe.get("expect"), dict) and not is_overridden:
+        found = describe_model(task) | task.describe()
+        if changed := [str(name) for name in expected if expected[name] != found.get(name)]:
+            notify(f"This is not the run that wrote the recipe. What has changed: {', '.join(changed)}.")
 
 
 def _run_variant(variant: Variant, tests: dict[str, PlannedTest]) -> Run:

@@ -21,7 +21,7 @@ from ...arrays import NO_LOSS, Ints
 from ...batching.batch import Batch
 from ...batching.packing import PackedPlan, best_fit, plan_packed
 from ...batching.sampler import default_batch_tokens, plan_epoch
-from ...corpora.conversations import as_conversations, stored_rows, unstored
+from ...corpora.conversations import as_conversations, read_conversations, stored_rows, unstored
 from ...corpora.formats.chat_messages import as_json
 from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number, unknown_name
@@ -29,13 +29,16 @@ from ...inference.chat_format import ChatFormat
 from ...inference.generate import length_limit, position_limit
 from ...inference.responder import reply_settings, reply_to, write_replies
 from ...losses.cross_entropy import Loss
+from ...metrics.measures import OwnMetric
 from ...models.isolation import isolating_arguments, require_causal, why_not_isolated
 from ...models.loading import ModelSource, TokenizerSource, load_model
 from ...models.usage import remember_usage, trained_usage
 from ...objectives.answers import Unclear
 from ...objectives.chat_labels import LOSS_RULES, ROLE_NAMES
 from .examples import ChatRows
+from ...training.extra_scores import choose_best_by
 from ...training.optimizers import default_lr
+from ...training.recipe import records_recipe
 from ...training.task import Inputs, Output, Task, TokenLoss, declares_labels
 from ...vocab.chat_templates import with_template
 from ...vocab.embeddings import catch_up_embeddings
@@ -74,11 +77,15 @@ class Chat(Task):
     drop_refused: whether rows with images or uncertain labels are dropped and counted, instead of refused.
     scored_rows: how many validation rows get a reply, to be read beside the reference, or None for all.
     generation: options of transformers' `generate`, for those replies and for the saved model.
+    best_by: the score that picks the best model: a name such as "loss", or a function as in `evaluate`.
     cache: whether prepared rows are kept on disk for the next time.
 
     For a model that seqlab has trained, the template, its options and `max_length` default to its own.
     """
 
+    predicts_text = True
+
+    @records_recipe("chat", read_conversations)
     def __init__(
         self,
         model: ModelSource,
@@ -95,6 +102,7 @@ class Chat(Task):
         drop_refused: bool = False,
         scored_rows: int | None = 4,
         generation: Mapping[str, Any] | None = None,
+        best_by: str | OwnMetric | None = None,
         cache: bool = True,
     ) -> None:
         _check_options(loss, too_long, scored_rows, template_options or {})
@@ -121,6 +129,7 @@ class Chat(Task):
         self._settle_packing(pack)
         self._scored = self._samples(held_out, scored_rows)
         self.scored_rows, self.default_lr = len(self._scored), min(_HIGHEST_LR, default_lr(self.model))
+        choose_best_by(self, best_by)
         self._remember()
         self.report.announce()
 

@@ -21,6 +21,7 @@ from ...arrays import Ints
 from ...batching.batch import Batch, Side
 from ...batching.sampler import budget_edges, default_batch_tokens
 from ...corpora.addresses import AddressBook
+from ...corpora.documents import read_documents
 from ...errors import InputError, require_whole_number
 from ...inference.generate import source_side
 from ...inference.loading import load_encoder_decoder
@@ -41,6 +42,7 @@ from seqlab.tasks.denoising.models import (
 from .sources import as_part, open_splits, split_parts
 from ..encoders import pretraining_lr
 from ..vocabulary import Vocabulary
+from ...training.recipe import records_recipe
 from ...training.task import Dial, Task
 from ...vocab.embeddings import freeze_unsaved
 from ...vocab.languages import decoder_inputs
@@ -68,6 +70,7 @@ class Denoising(Task):
     seed: for new weights.
     """
 
+    @records_recipe("denoising", read_documents)
     def __init__(
         self,
         model: ModelSource | PreTrainedConfig,

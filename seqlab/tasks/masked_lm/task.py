@@ -42,6 +42,7 @@ from seqlab.tasks.encoders import (
 from .examples import DocumentRows, ShardRows
 from ..vocabulary import Vocabulary
 from ...text.preparation import prepare_text
+from ...training.recipe import records_recipe
 from ...training.task import Inputs, Task, TokenLoss, declares_labels
 from ...vocab.embeddings import catch_up_embeddings, rows_in_use
 from ...vocab.encoding import decode_texts
@@ -104,6 +105,7 @@ class MaskedLM(Task):
     seed: for new weights and static masks.
     """
 
+    @records_recipe("masked-lm", read_documents)
     def __init__(
         self,
         model: ModelSource | PreTrainedConfig,
