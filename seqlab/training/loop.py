@@ -19,6 +19,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..batching.batch import Batch
+from ..corpora.addresses import addresses_text
 from ..distributed.comm import any_rank, barrier, gather, synchronised_errors
 from ..distributed.launch import check_devices
 from ..distributed.processes import only_trainer, processes
@@ -35,6 +36,7 @@ from .identity import FROZEN, INITIAL
 from .optimizers import Groups, OptimizerFactory
 from .preparation import on_the_host, take_weights, upcast
 from .progress import default_display
+from .recipe import write_recipe
 from .recorder import Recorder
 from .relay import train_in_processes
 from .snapshots import remember_initial_weights
@@ -55,8 +57,8 @@ def _is_bad(row: dict[str, Any], precision: str) -> bool:
 
 def _report_bad_update(run: Run) -> None:
     lines, recent = run.history_rows[-1]["skipped_lines"], run.history_rows[-_MOST_BAD_UPDATES:]
-    shown = ", ".join(map(str, lines[:10])) + (", ..." if len(lines) > 10 else "")
-    notify(f"Update {run.step} changed no weight, as its loss or gradient is not finite (lines {shown}).")
+    shown = addresses_text(lines, 10)
+    notify(f"Update {run.step} changed no weight, as its loss or gradient is not finite ({shown}).")
     persists = all(_is_bad(row, run.settings["precision"]) for row in recent)
     if persists and len(recent) == min(_MOST_BAD_UPDATES, run.settings["steps"]):
         raise InputError(
@@ -136,7 +138,7 @@ class _Loop:
             started, self._last_read = max(started, self._last_read), perf_counter()
             row |= {"rows": len(batch), "tokens": batch.tokens, "seconds": self._last_read - started}
             if skipped := _is_bad(row, self._train_step.settings.precision):
-                row["skipped_lines"] = sorted(batch.lines.tolist())
+                row["skipped_lines"] = batch.all_lines()
             self._recorder.add_update(row, state)
             if saves and not self._unread:
                 self._recorder.checkpoint()
@@ -168,6 +170,8 @@ def _train_here(
         saver = stack.enter_context(BackgroundSaver(enabled=progress is None))
         recorder = Recorder(run, train_step, saver)
         recorder.begin(stored)
+        if first:
+            write_recipe(task, config, run)
         trackers = [Trackers(train_step.strategy.accelerator, config.report_to)] if config.report_to else []
         listeners = CallbackList([*callbacks, *trackers] if first else [])
         listeners.tell("on_start", run)

@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 
+from ..corpora.addresses import address_text
 from ..distributed.comm import any_rank
+from ..metrics.names import BITS
 from ..models.loading import without_progress_bars
 from ..models.lora import save_merged
 from ..models.usage import mark_usage_trained
@@ -53,9 +55,10 @@ def _on_the_host(values: Mapping[str, Any]) -> dict[str, Any]:
 def _card(task: Task, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> str:
     return model_card(
         task.model,
+        task.tokenizer,
         task=type(task).__name__,
         options=task.describe(),
-        data=task.report.summary(),
+        data=task.report.summary(folders=False),
         tokens_added=task.report.readable_tokens or task.report.tokens_added,
         settings=settings,
         metrics=metrics,
@@ -162,6 +165,8 @@ class Recorder:
         return held if held.get("step", 0) <= self._settings.steps else {}
 
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
+        if any(BITS not in first for first in self.run.validation_rows[:1]):
+            row.pop(BITS, None)  # a run of the first release keeps the columns that it began with
         self._train_step.strategy.collect()
         self.run.validation_rows.append(row)
         if not self._writes:
@@ -213,7 +218,8 @@ class Recorder:
     ) -> None:
         task, adapted = self._task, self._train_step.peft_model
         metrics = scores | {"train_loss": fmean(row["loss"] for row in self.run.history_rows[-10:])}
-        record = {"format": FORMAT, "metrics": metrics, "outputs": [output._asdict() for output in outputs]}
+        rows = [each._asdict() | {"address": address_text(each.line, folders=False)} for each in outputs]
+        record = {"format": FORMAT, "metrics": metrics, "outputs": rows}
         card = _card(task, self.run.settings, metrics)
         model, tokenizer = adapted or self._train_step.whole_model, task.tokenizer
         size = sum(weights.nbytes for weights in model.parameters())

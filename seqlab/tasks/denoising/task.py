@@ -20,6 +20,8 @@ from transformers import PreTrainedConfig
 from ...arrays import Ints
 from ...batching.batch import Batch, Side
 from ...batching.sampler import budget_edges, default_batch_tokens
+from ...corpora.addresses import AddressBook
+from ...corpora.documents import read_documents
 from ...errors import InputError, require_whole_number
 from ...inference.generate import source_side
 from ...inference.loading import load_encoder_decoder
@@ -40,6 +42,7 @@ from seqlab.tasks.denoising.models import (
 from .sources import as_part, open_splits, split_parts
 from ..encoders import pretraining_lr
 from ..vocabulary import Vocabulary, report_added
+from ...training.recipe import records_recipe
 from ...training.task import Dial, Task
 from ...vocab.embeddings import freeze_unsaved
 from ...vocab.languages import decoder_inputs
@@ -69,6 +72,7 @@ class Denoising(Task):
 
     _named_sentinels = False
 
+    @records_recipe("denoising", read_documents)
     def __init__(
         self,
         model: ModelSource | PreTrainedConfig,
@@ -134,7 +138,8 @@ class Denoising(Task):
 
     def _read(self, *corpora: Sequence[Any], split: str | None) -> None:
         """Tokenize and split the corpora, and start the report."""
-        train, valid = ([as_part(each, self.tokenizer) for each in opened] for opened in corpora)
+        self._book = AddressBook()
+        train, valid = ([as_part(each, self.tokenizer, self._book) for each in opened] for opened in corpora)
         texts, notes = [part.file.ids for part in train + valid if part.lines is not None], list[str]()
         if split is not None:
             train, valid, notes = split_parts(train, split)
@@ -187,7 +192,7 @@ class Denoising(Task):
                     "input": source_side(self.model.config, *source),
                     "target": Side(target.lengths, arrays),
                 }
-                yield Batch(sides, block.lines[begin:end], groups=groups[begin:end])
+                yield Batch(sides, block.lines[begin:end], groups=groups[begin:end]).addressed(self._book)
 
     def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
         return len(self._train.plan(self._corruption, batch_tokens, seed, epoch)[1]) - 1
