@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from uuid import uuid4
 
 import torch
 from transformers import PreTrainedModel
@@ -42,13 +43,23 @@ class LazyModel:
     """A model as it was loaded, and the copy of it that was last trained, if any."""
 
     def __init__(self, initial: PreTrainedModel) -> None:
-        self.initial, self._seed = initial, 0
-        self.trained: PreTrainedModel | None = None
-        self._adapted: Any = None
+        self.initial = initial
+        self.keep(None)
 
     def keep(self, trained: PreTrainedModel | None, adapted: Any = None, seed: int = 0) -> None:
         """Hold on to `trained`, which is within the `PeftModel` `adapted` after a LoRA run."""
         self.trained, self._adapted, self._seed = trained, adapted, seed
+        self.version = uuid4().hex  # tells this copy from any earlier one
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Within the block there is no trained copy. Afterwards the present one is back."""
+        before = dict(vars(self))
+        self.keep(None)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
     @property
     def current(self) -> PreTrainedModel:

@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 
+from ..corpora.addresses import address_text
 from ..distributed.comm import any_rank
+from ..metrics.names import BITS
 from ..models.adapters import ADAPTER
 from ..models.loading import without_progress_bars
 from ..models.weights import changing_tensors
@@ -53,9 +55,10 @@ def _on_the_host(values: Mapping[str, Any]) -> dict[str, Any]:
 def _card(task: Task, model: Any, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> str:
     return model_card(
         model,
+        task.tokenizer,
         task=type(task).__name__,
         options=task.describe(),
-        data=task.report.summary(),
+        data=task.report.summary(folders=False),
         tokens_added=task.report.readable_tokens or task.report.tokens_added,
         settings=settings,
         metrics=metrics,
@@ -161,6 +164,8 @@ class Recorder:
         return held if held.get("step", 0) <= self._settings.steps else {}
 
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
+        if any(BITS not in first for first in self.run.validation_rows[:1]):
+            row.pop(BITS, None)  # a run of the first release keeps the columns that it began with
         self.run.validation_rows.append(row)
         self._saver.wait()
         held = self._held() if self._writes else {}
@@ -236,7 +241,8 @@ class Recorder:
         if not (write_weights := self._weights_writer(in_background)):
             return
         metrics = scores | {"train_loss": fmean(row["loss"] for row in self.run.history_rows[-10:])}
-        record = {"format": FORMAT, "metrics": metrics, "outputs": [output._asdict() for output in outputs]}
+        rows = [each._asdict() | {"address": address_text(each.line, folders=False)} for each in outputs]
+        record = {"format": FORMAT, "metrics": metrics, "outputs": rows}
         card = _card(task, self._prepared.base, self.run.settings, metrics)
         # Validation changes a tokenizer's languages.
         tokenizer = self._tokenizer_copy if in_background else task.tokenizer

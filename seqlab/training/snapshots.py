@@ -111,14 +111,17 @@ def restore_initial_weights(task: Task) -> None:
 
 
 @contextmanager
-def trial_from_initial_weights(task: Task) -> Iterator[None]:
-    """Within the block the model is as a new run would find it, if it can be. Then all changes are undone."""
+def trial_from_initial_weights(task: Task, *, lora: bool = False) -> Iterator[None]:
+    """Within the block the model is as a new run would find it, if it can be. Then all changes are undone.
+
+    lora: whether the block merges adapters, which changes frozen weights too.
+    """
     if lazy := lazy_model(task):
-        with nullcontext() if lazy.trained is None else on_the_host(lazy.trained):
+        with nullcontext() if lazy.trained is None else on_the_host(lazy.trained), lazy.set_aside():
             yield
         return
     trained = [name for snapshot in _initial.get(task) or [] for name in snapshot.layout]
-    present = Snapshot(task.model, also=_loaded_weights(task) or trained)
+    present = Snapshot(task.model, also=task.model.state_dict() if lora or _loaded_weights(task) else trained)
     try:
         with suppress(InputError):
             restore_initial_weights(task)

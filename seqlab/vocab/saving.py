@@ -72,6 +72,6 @@ def check_custom_tokenizer(tokenizer: PreTrainedTokenizerBase, scratch: str) -> 
             f"Give that class a working save_vocabulary, or use another tokenizer. It raised {error!r}."
         ) from error
     notify(
-        f"{name} has code of its own, which seqlab never loads from a folder. To use the saved model, "
-        "load its tokenizer yourself, as you did this one, and pass it as tokenizer=."
+        f"{name} has code of its own, which is saved with the model. To use that model, pass "
+        "trust_remote_code=True, or load its tokenizer yourself and pass it as tokenizer=."
     )

@@ -22,7 +22,7 @@ from ...arrays import NO_LOSS, Ints
 from ...batching.batch import Batch
 from ...batching.packing import PackedPlan, best_fit, plan_packed
 from ...batching.sampler import default_batch_tokens, plan_epoch
-from ...corpora.conversations import as_conversations, stored_rows, unstored
+from ...corpora.conversations import as_conversations, read_conversations, stored_rows, unstored
 from ...corpora.formats.chat_messages import as_json
 from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number, unknown_name
@@ -30,6 +30,7 @@ from ...inference.chat_format import ChatFormat
 from ...inference.generate import length_limit, position_limit
 from ...inference.responder import reply_settings, reply_to, write_replies
 from ...losses.cross_entropy import Loss
+from ...metrics.measures import OwnMetric
 from ...models.frozen import require_trainable
 from ...models.isolation import isolating_arguments, require_causal, why_not_isolated
 from ...models.loading import ModelSource, TokenizerSource, load_model
@@ -39,8 +40,10 @@ from ...objectives.answers import Unclear
 from ...objectives.chat_labels import LOSS_RULES, ROLE_NAMES
 from .examples import ChatRows
 from ..vocabulary import report_added
+from ...training.extra_scores import choose_best_by
 from ...training.lazy import LazyTask
 from ...training.optimizers import default_lr
+from ...training.recipe import records_recipe
 from ...training.task import Inputs, Output, TokenLoss, declares_labels
 from ...vocab.chat_templates import with_template
 from ...vocab.embeddings import catch_up_embeddings
@@ -82,11 +85,15 @@ class Chat(LazyTask):
     revision, trust_remote_code: which commit of a Hub model to load, and whether its own code may run.
     dtype: the type in which a named model is loaded; by default the checkpoint's own.
     quantize: "4bit" is then the default of `sl.train`.
+    best_by: the score that picks the best model: a name such as "loss", or a function as in `evaluate`.
     cache: whether prepared rows are kept on disk for the next time.
 
     For a model that seqlab has trained, the template, its options and `max_length` default to its own.
     """
 
+    predicts_text = True
+
+    @records_recipe("chat", read_conversations)
     def __init__(
         self,
         model: ModelSource,
@@ -103,6 +110,7 @@ class Chat(LazyTask):
         drop_refused: bool = False,
         scored_rows: int | None = 4,
         generation: Mapping[str, Any] | None = None,
+        best_by: str | OwnMetric | None = None,
         cache: bool = True,
         revision: str | None = None,
         dtype: Dtype = None,
@@ -136,6 +144,7 @@ class Chat(LazyTask):
         self._settle_packing(pack)
         self._scored = self._samples(held_out, scored_rows)
         self.scored_rows = len(self._scored)
+        choose_best_by(self, best_by)
         self._remember()
         self.report.announce()
         self._defer(model)

@@ -20,6 +20,8 @@ from transformers import PreTrainedConfig
 from ...arrays import Ints
 from ...batching.batch import Batch, Side
 from ...batching.sampler import budget_edges, default_batch_tokens
+from ...corpora.addresses import AddressBook
+from ...corpora.documents import read_documents
 from ...errors import InputError, require_whole_number
 from ...inference.generate import source_side
 from ...inference.loading import load_encoder_decoder
@@ -42,6 +44,7 @@ from .sources import as_part, open_splits, split_parts
 from ..encoders import pretraining_lr
 from ..vocabulary import Vocabulary, report_added
 from ...training.lazy import LazyTask
+from ...training.recipe import records_recipe
 from ...training.task import Dial
 from ...vocab.embeddings import freeze_unsaved
 from ...vocab.languages import decoder_inputs
@@ -74,6 +77,7 @@ class Denoising(LazyTask):
 
     _named_sentinels = False
 
+    @records_recipe("denoising", read_documents)
     def __init__(
         self,
         model: ModelSource | PreTrainedConfig,
@@ -145,7 +149,8 @@ class Denoising(LazyTask):
 
     def _read(self, *corpora: Sequence[Any], split: str | None) -> None:
         """Tokenize and split the corpora, and start the report."""
-        train, valid = ([as_part(each, self.tokenizer) for each in opened] for opened in corpora)
+        self._book = AddressBook()
+        train, valid = ([as_part(each, self.tokenizer, self._book) for each in opened] for opened in corpora)
         texts, notes = [part.file.ids for part in train + valid if part.lines is not None], list[str]()
         if split is not None:
             train, valid, notes = split_parts(train, split)
@@ -198,7 +203,7 @@ class Denoising(LazyTask):
                     "input": source_side(self.current_model.config, *source),
                     "target": Side(target.lengths, arrays),
                 }
-                yield Batch(sides, block.lines[begin:end], groups=groups[begin:end])
+                yield Batch(sides, block.lines[begin:end], groups=groups[begin:end]).addressed(self._book)
 
     def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
         return len(self._train.plan(self._corruption, batch_tokens, seed, epoch)[1]) - 1
