@@ -62,7 +62,7 @@ class TestLoading:
     ):
         monkeypatch.setattr(snapshots, "Snapshot", None)
         task = chat(stock(), valid=counting(2), generation={"max_new_tokens": 2})
-        sl.BatchViewer(task), sl.TrainingPanel(task, tmp_path), sl.ScheduleExplorer(task), repr(task)
+        sl.BatchViewer(task), sl.TrainingPanel(task, tmp_path), sl.ScheduleExplorer(task=task), repr(task)
         sl.estimate(task), sl.find_lr(task, steps=2), task.respond("Count to one")
         first = sl.train(task, tmp_path / "first", **LORA)
         task.respond("Count to one")
@@ -337,11 +337,14 @@ class TestModelsThatUsersLoad:
 
 @pytest.mark.parametrize("lora", [None, 4])
 def test_under_fsdp_no_process_converts_the_whole_model_and_any_number_resumes(stock, tmp_path, lora):
-    folder, call = stock(), CALL | {"lora": lora, "precision": "fp32", "batch_tokens": 200, "steps": 4}
+    folder, call = (
+        stock(),
+        CALL | {"lora": lora, "precision": "fp32", "batch_tokens": 200, "steps": 4, "schedule": "constant"},
+    )
 
     def train(_):
         task = chat(folder, valid=counting(2), scored_rows=0)
-        sl.train(task, tmp_path / "run", fsdp=True, eval_every=1, progress=interrupt_at(2), **call)
+        sl.train(task, tmp_path / "run", fsdp=True, eval_every=1, **call | {"steps": 2})
         return lazy.lazy_model(task).initial.dtype, weights(task.model)
 
     for dtype, last in map(result, on_ranks(train)):

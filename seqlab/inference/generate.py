@@ -29,7 +29,7 @@ from .flags import FlagTally, loops
 from .greedy import greedy_search, may_drop_rows
 from .reader import Reader, Source, checked_texts
 from ..models.attention import without_cudnn_attention
-from ..models.families import family_of
+from ..models.families import FAMILIES, family_of
 from ..models.isolation import uses_flash
 from ..models.precision import autocast, automatic_precision, describe_device
 from ..vocab.encoding import decode_texts
@@ -163,7 +163,7 @@ class Generator:
         model, settings = self.model, self.settings
         if isinstance(model, ExportedModel):
             return [[ids] for ids in model.write(rows, settings)]
-        search = greedy_search if may_drop_rows(settings) else None
+        search = greedy_search if may_drop_rows(settings) and model.config.model_type in FAMILIES else None
         with generating(model, settings):
             found = model.generate(**source_inputs(model, rows), use_cache=True, custom_generate=search)
         outputs = [self._to_its_end(ids[1:]) for ids in (found if search else found.tolist())]

@@ -31,7 +31,7 @@ from seqlab.models.adapters import (
     read_base,
     require_lora,
 )
-from .frozen import is_quantized
+from .frozen import is_quantized, keep_packing
 from .lora import lora_options
 from .merging import Merge, has_adapters
 from .origin import IN_FP32, Loading, as_dtype, loading_of, note_loading
@@ -159,6 +159,15 @@ def open_model(
         model.name_or_path = model.config.name_or_path = name
         return model, adapter
     config = load_config(name, loading)
+    is_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if (
+        auto_class is transformers.AutoModelForCausalLM
+        and is_wrapper
+        and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        auto_class = (
+            transformers.AutoModelForImageTextToText
+        )  # such as Mistral 3, which also reads text alone
     config.dtype = None  # it may be out of date, and must not cause the weights to be rounded
     return _load(
         auto_class, "model", name, loading, config=config, dtype=as_dtype(loading.dtype) or "auto"
@@ -210,6 +219,7 @@ def load_model(
         model = Merge(model).whole().requires_grad_()
         model.config = deepcopy(model.config)
     note_loading(model, loading)
+    keep_packing(model)
     return model, matching_tokenizer(model, tokenizer, loading)
 
 

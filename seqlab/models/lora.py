@@ -94,6 +94,21 @@ def _keep_ties(model: PreTrainedModel, layers: Mapping[str, Any]) -> None:
             )
 
 # %% ../../nbs/models/lora.ipynb #565aec95
+def _unadaptable(model: PreTrainedModel) -> list[str]:
+    """A router gives more than a product, and a Mamba layer's kernel reads `out_proj` without calling it."""
+    modules = dict(model.named_modules())
+    routers = [
+        name
+        for name, each in modules.items()
+        if isinstance(each, nn.Linear) and "Router" in type(each).__name__
+    ]
+    return routers + [
+        f"{name}.out_proj"
+        for name, each in modules.items()
+        if hasattr(each, "conv1d") and hasattr(each, "out_proj") and hasattr(each, "D")
+    ]
+
+
 def copy_for_peft(model: PreTrainedModel, config: Any) -> PreTrainedModel:
     """A copy of `model` that peft may rebuild. It has memory of its own only where peft would write to it."""
     if config.init_lora_weights not in (
@@ -113,6 +128,8 @@ def with_adapters(model: PreTrainedModel, options: Mapping[str, Any], new_ids: l
     model = copy_for_peft(model, config)
     layers = _token_layers(model)
     _train_rows(config, model, new_ids)
+    if config.target_modules == "all-linear" and not config.exclude_modules:
+        config.exclude_modules = _unadaptable(model) or None
     torch.manual_seed(seed)
     try:
         with warnings.catch_warnings():

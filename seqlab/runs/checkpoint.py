@@ -129,6 +129,10 @@ def save_checkpoint(
 
     If the tensors are `sharded`, every process must call this.
     """
+    if sharded:  # torch loses the value of a scalar, such as a step count, when it joins the slices
+        state = {
+            key: value.item() if getattr(value, "ndim", 1) == 0 else value for key, value in state.items()
+        }
     tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
     contents = {_WEIGHTS: weights, _OPTIMIZER: tensors}
     size = sum(

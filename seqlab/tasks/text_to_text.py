@@ -190,7 +190,7 @@ class TextToText(LazyTask):
 
     def activate(self) -> None:
         usage, generation = self._own_settings
-        if self.current_model.config.seqlab is not usage:
+        if getattr(self.current_model.config, "seqlab", None) is not usage:
             self.current_model.config.seqlab, self.current_model.generation_config = (
                 usage,
                 deepcopy(generation),

@@ -81,7 +81,7 @@ class LazyModel:
                 upcast(initial)
             return initial
         model = upcast_copy(initial, _CPU)
-        model.generation_config, own = self.trained.generation_config, stored_tensors(model)
+        own = stored_tensors(model)
         for name, merged in Merge(attach(initial, adapter_of(self._adapted), self._seed)).tensors():
             own[name].data.copy_(merged)
         return moved_if_it_fits(model, self.trained.device)

@@ -21,7 +21,7 @@ from ..batching.collate import FLAT, PADDED, Layout, collate
 from ..distributed.fsdp import local
 from ..inference.generate import position_limit
 from ..models import attention
-from ..models.families import family_of
+from ..models.families import FAMILIES, family_of
 from ..models.isolation import uses_flash
 from ..models.memory import fits, is_out_of_memory
 from ..models.precision import precision_of
@@ -66,6 +66,10 @@ def _disagreement(task: Task, row: Batch, precision: str) -> str | None:
         return "its output layer is not a plain linear one"
     if getattr(task.model.config, "output_router_logits", False):
         return "it has a loss for its router"
+    own_bias, size = unwrapped(layer).bias, unwrapped(layer).out_features
+    is_bias_apart = any(each.shape == (size,) and each is not own_bias for each in task.model.parameters())
+    if is_bias_apart and task.model.config.model_type not in FAMILIES:  # as in ESM; at zero, no loss shows it
+        return "it adds a bias after its output layer"
     collated = collate(row, Layout()).to(task.model.device)
     counts = {name: max(1, int(rows.sum())) for name, rows in task.counts(row).items()}
 
