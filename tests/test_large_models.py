@@ -23,6 +23,8 @@ from seqlab.cli.main import main
 from seqlab.losses.cross_entropy import loss_from_logits
 from seqlab.losses.lm_head import loss_from_hidden
 from seqlab.models import loading, shard_saving
+from seqlab.models.folders import has_weights
+from seqlab.models.opening import load_model
 from seqlab.models.precision import Hardware
 from seqlab.training import estimate, lazy, snapshots
 
@@ -185,7 +187,7 @@ class TestLora:
             return sl.train(task, tmp_path / name, eval_every=1, **call | options)
 
         unbroken = train("unbroken")
-        assert shard_saving.has_weights(train("run", progress=interrupt_at(2)).model_dir)
+        assert has_weights(train("run", progress=interrupt_at(2)).model_dir)
         resumed = train("run")
         assert timeless(resumed).equals(timeless(unbroken)) and resumed.validation.equals(unbroken.validation)
         assert resumed.history.loss.iloc[-1] < resumed.history.loss.iloc[0]
@@ -222,10 +224,10 @@ class TestLora:
             "bart" if options else "marian", stock("bart" if options else "marian", torch.float32), **options
         )
         run = sl.train(task, tmp_path / "run", merge=False, **call)
-        assert not shard_saving.has_weights(run.model_dir)
+        assert not has_weights(run.model_dir)
         alone = shutil.copytree(run.adapter_dir, tmp_path / "alone")
         opened = [sl.Translator(each).translate(texts, max_new_tokens=5) for each in (run.folder, alone)]
-        apart = weights(loading.load_model(alone, hf.AutoModelForSeq2SeqLM)[0])
+        apart = weights(load_model(alone, hf.AutoModelForSeq2SeqLM)[0])
         sl.train(task, run.folder, **call)
         assert opened == [sl.Translator(run.model_dir).translate(texts, max_new_tokens=5)] * 2
         assert_same_weights(apart, weights(hf.AutoModelForSeq2SeqLM.from_pretrained(run.model_dir)))
@@ -244,9 +246,9 @@ class TestLora:
         assert isinstance(
             Process(lambda: sl.train(chat(folder), tmp_path, progress=warn, **LORA)).outcome(), SystemExit
         )
-        assert not shard_saving.has_weights(tmp_path / "model")
+        assert not has_weights(tmp_path / "model")
         assert len(sl.Responder(tmp_path, quantize="4bit").reply(["Hi"], max_new_tokens=2)) == 1
-        assert shard_saving.has_weights(sl.train(chat(folder), tmp_path, **LORA).model_dir)
+        assert has_weights(sl.train(chat(folder), tmp_path, **LORA).model_dir)
 
     def test_the_command_line_takes_the_options(self, stock, tmp_path):
         (tmp_path / "chat.json").write_text(json.dumps([{"messages": each} for each in counting(4)]))

@@ -8,6 +8,7 @@ __all__ = ['shard', 'whole', 'local', 'sliced_like', 'save_sharded']
 # %% ../../nbs/distributed/fsdp.ipynb #6f3165ce
 import shutil
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def sliced_like(weights: Any, tensor: torch.Tensor) -> torch.Tensor:
 # %% ../../nbs/distributed/fsdp.ipynb #7e7d713a
 def save_sharded(tensors: Mapping[str, torch.Tensor], folder: Path) -> Path:
     """Write `tensors` whole to one file within `folder`, and give its path. All processes must call this."""
-    import torch.distributed.checkpoint as dcp  # slow to import
+    dcp: Any = import_module("torch.distributed.checkpoint")  # slow to import
 
     writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True, enable_consolidation=True)
     try:

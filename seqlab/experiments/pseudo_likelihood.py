@@ -19,8 +19,9 @@ from .systems import add_bits, likelihoods_by_row
 from .testsets import Results, TestSet
 from ..inference.generate import length_limit, position_limit
 from ..inference.likelihood import Example
-from ..inference.loading import Dtype, Placement, load_for_use
+from ..inference.loading import Placement, load_for_use
 from ..models.loading import ModelSource, TokenizerSource
+from ..models.precision import Dtype
 from ..shards.pieces import encoder_tokens
 from ..tasks.denoising.models import text_frame
 from ..tasks.encoders import encoder_config, most_tokens

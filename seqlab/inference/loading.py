@@ -19,17 +19,17 @@ from ..errors import InputError
 from .generate import generating_in
 from ..models.adapters import attach
 from ..models.frozen import frozen_copy
-from seqlab.models.loading import (
-    ModelSource,
-    TokenizerSource,
-    load_config,
-    load_model,
-    matching_tokenizer,
-    open_model,
-    without_peft_wrapper,
+from ..models.loading import ModelSource, TokenizerSource, load_config
+from ..models.opening import load_model, matching_tokenizer, open_model, without_peft_wrapper
+from ..models.origin import IN_FP32, Loading
+from seqlab.models.precision import (
+    DTYPES,
+    Dtype,
+    as_dtype,
+    automatic_precision,
+    describe_device,
+    precision_of,
 )
-from ..models.origin import IN_FP32, Dtype, Loading, as_dtype
-from ..models.precision import DTYPES, automatic_precision, describe_device, precision_of
 from ..vocab.embeddings import rows_marked_in_use
 
 # %% ../../nbs/inference/loading.ipynb #8749c4f4

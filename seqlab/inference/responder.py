@@ -22,7 +22,7 @@ from .decoding import clear_unused
 from .generate import Written, generating, generation_settings, position_limit
 from .loading import Placement
 from ..models.loading import ModelSource, TokenizerSource
-from ..models.origin import Dtype
+from ..models.precision import Dtype
 from ..models.usage import recall_usage
 from ..notices import counted, notify
 from ..objectives.answers import Unclear

@@ -16,7 +16,7 @@ from .generate import length_limit, position_limit, rewrite
 from .loading import Placement, load_for_use
 from ..models.families import family_of
 from ..models.loading import ModelSource, TokenizerSource
-from ..models.origin import Dtype
+from ..models.precision import Dtype
 from ..models.usage import recall_usage
 
 # %% ../../nbs/inference/summarizer.ipynb #9c4f4c99

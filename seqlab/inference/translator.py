@@ -26,7 +26,7 @@ from ..models.families import family_of
 from ..models.frozen import is_quantized
 from ..models.loading import ModelSource, TokenizerSource
 from ..models.merging import Merge, has_adapters
-from ..models.origin import Dtype
+from ..models.precision import Dtype
 from ..models.usage import recall_usage, remember_usage
 from ..vocab.codes import code_format
 from ..vocab.languages import apply_direction, has_language_tags, resolve_direction

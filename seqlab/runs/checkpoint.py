@@ -22,6 +22,7 @@ from torch import nn
 from torch.optim import Optimizer
 from xxhash import xxh3_64
 
+from ..disk.replacing import free_name
 from ..distributed.comm import barrier
 from ..distributed.fsdp import save_sharded, sliced_like
 from ..distributed.processes import processes
@@ -29,7 +30,7 @@ from ..errors import InputError
 from ..models.weights import changing_tensors, release_pages
 from ..notices import notify
 from .files import as_json, flush_to_disk, needing_room, read_versioned
-from .folders import delete_files, delete_folder, free_name, replacing
+from .folders import delete_files, delete_folder, replacing
 
 # %% ../../nbs/runs/checkpoint.ipynb #539ccfc1
 _FORMAT = 1

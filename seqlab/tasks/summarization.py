@@ -25,7 +25,8 @@ from ..inference.summarizer import customary_prefix, longest_document
 from ..metrics.measures import OwnMetric
 from ..metrics.rouge import rouge
 from ..models.loading import ModelSource, TokenizerSource
-from ..models.origin import Dtype, Loading
+from ..models.origin import Loading
+from ..models.precision import Dtype
 from ..models.usage import trained_usage
 from ..notices import counted
 from .pairs import Pair

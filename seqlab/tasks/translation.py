@@ -25,7 +25,8 @@ from ..inference.loading import load_encoder_decoder
 from ..metrics.measures import OwnMetric
 from ..metrics.translation import translation_scores
 from ..models.loading import ModelSource, TokenizerSource
-from ..models.origin import Dtype, Loading
+from ..models.origin import Loading
+from ..models.precision import Dtype
 from ..models.usage import trained_usage
 from ..notices import notify
 from .pairs import Pair, read_pairs

@@ -94,7 +94,8 @@ def _for_less_disk(settings: Settings) -> Iterator[dict[str, Any]]:
 def _advice(task: Task, settings: Settings, choices: Iterator[dict[str, Any]], of: str, room: int) -> str:
     fitting: list[dict[str, Any]] = []
     for choice in choices:
-        changed = replace(settings, **choice | ({"lora": lora_options(16)} if "lora" in choice else {}))
+        resolved: dict[str, Any] = {"lora": lora_options(choice["lora"])} if "lora" in choice else {}
+        changed = replace(settings, **choice | resolved)
         is_covered = any(each.items() <= choice.items() for each in fitting)
         if choice and not is_covered and getattr(needs(task, changed, hardware()), of) <= room:
             fitting.append(choice)

@@ -20,7 +20,8 @@ from ..models.frozen import is_quantized, require_trainable
 from ..models.loading import TRIMMED
 from ..models.memory import free_memory
 from ..models.merging import Merge
-from ..models.origin import as_dtype, loading_of, note_loading
+from ..models.origin import loading_of, note_loading
+from ..models.precision import as_dtype
 from ..models.weights import stored_tensors, upcast_copy
 from .task import Task
 

@@ -88,7 +88,7 @@ def _stacks(task: Task, batch: Batch, tokens: int) -> Iterator[_Stack]:
         yield _Stack(list(layers_of(part)), max(share, longest), int(longest))
 
 
-def _width(block: nn.Module, config: Any) -> int:
+def _width(block: Any, config: Any) -> int:
     """The inputs and outputs of the matrices that one token goes through in `block`."""
     experts = getattr(config, "num_experts_per_tok", 1)
     quantized = (

@@ -18,7 +18,7 @@ import torch
 from ..corpora.addresses import address_text
 from ..distributed.comm import any_rank
 from ..metrics.names import BITS
-from ..models.adapters import ADAPTER
+from ..models.folders import ADAPTER
 from ..models.loading import without_progress_bars
 from ..models.weights import changing_tensors
 from ..notices import notify
@@ -226,12 +226,10 @@ class Recorder:
             with self._train_step.strategy.in_lockstep():
                 write = saving.adapter_alone(self._prepared, self._task.tokenizer)
             return write if self._writes else None
+        if self._is_sharded and self._writes:
+            return saving.sharded_model(self._prepared)
         if self._is_sharded:
-            return (
-                saving.sharded_model(self._prepared)
-                if self._writes
-                else saving.hand_over_slices(self._prepared)
-            )
+            saving.hand_over_slices(self._prepared)
         return saving.whole_model(self._prepared.model, from_a_copy=in_background) if self._writes else None
 
     def _save_model(

@@ -17,7 +17,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import InputError
-from ..models.loading import TRIMMED, ModelSource, TokenizerSource, load_any_model
+from ..models.loading import TRIMMED, ModelSource, TokenizerSource
+from ..models.opening import load_any_model
 from ..notices import notify
 from ..text.sources import line_batches
 from seqlab.vocab.embeddings import (

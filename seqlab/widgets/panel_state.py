@@ -153,7 +153,7 @@ class PanelState:
     def estimate(self) -> Estimate | None:
         """What the form's settings need. It is None while they cannot be used, or another run trains."""
         if worker := self.training:
-            return worker.run and worker.run.estimate
+            return worker.run.estimate if worker.run else None
         asked = self.folder.path, dict(self.form.texts)
         if asked != self._estimated[0] and self.folder.action:
             with suppress(InputError), only_trainer():  # Start reports the error

@@ -28,7 +28,8 @@ from ...errors import InputError, require_whole_number
 from ...inference.generate import length_limit
 from ...losses.cross_entropy import Loss, loss_from_logits
 from ...models.loading import ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
-from ...models.origin import Dtype, Loading
+from ...models.origin import Loading
+from ...models.precision import Dtype
 from ...objectives.masks import Masking
 from ...objectives.passages import Passages
 from ...shards.layout import TOKENIZER, ShardFolder, is_shard_folder, open_folder
