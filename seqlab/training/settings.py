@@ -160,9 +160,9 @@ def automatic_choices(task: Task, config: TrainConfig) -> dict[str, Any]:
 
 def carried_over(stored: Run, automatic: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a run that is resumed, without those that were chosen for another device."""
-    before, precision = stored.automatic, stored.settings["precision"]
-    if before is None:  # the first release did not record who chose, so only what is unsuitable is dropped
-        device = hardware()
+    before: Mapping[str, Any] = stored.automatic or {}
+    if stored.automatic is None:  # the first release did not record who chose, so only the unsuitable goes
+        device, precision = hardware(), stored.settings["precision"]
         is_suitable = {"bf16": device.native_bf16, "fp16": device.kind != "cpu"}.get(precision, True)
         before = automatic if is_suitable else dict.fromkeys(automatic)
     outdated = before.keys() & automatic.keys()

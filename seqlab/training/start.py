@@ -46,8 +46,8 @@ def _check_same_call(task: Task, stored: Run, new: Run, settings: Settings) -> N
             if not math.isclose(settings.schedule(row["step"] - 1), row["lr"])
         )
         if new.settings["steps"] == stored.settings["steps"] and (row := next(other, None)):
-            now = settings.schedule(row["step"] - 1)
-            changed = [f"schedule: gave {row['lr']!r} for update {row['step']}, now {now!r}"]
+            rate = settings.schedule(row["step"] - 1)
+            changed = [f"schedule: gave {row['lr']!r} for update {row['step']}, now {rate!r}"]
     saved = max(map(step_of, checkpoints_in(stored.folder / "checkpoints")), default=0)
     if settings.steps < saved:
         changed.append(f"steps: {saved} are done, now {settings.steps} are asked for")
