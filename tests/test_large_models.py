@@ -13,7 +13,7 @@ import transformers as hf
 from forked import Process, on_ranks, result
 from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file
-from tiny_chat import counting, tiny_tokenizer
+from tiny_chat import counting, tiny_chat_task, tiny_tokenizer
 from tiny_families import family_task, save_family
 from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, interrupt_at, timeless, weights
@@ -241,6 +241,36 @@ class TestLora:
         with pytest.raises(sl.InputError, match="other weights than those now in"):
             sl.Responder(run.model_dir)
 
+    @pytest.mark.parametrize("base", ["fp32", "resized by the user", "saved in 4 bits"])
+    def test_an_unmerged_run_opens_in_any_type(self, stock, tmp_path, base):
+        model, options = stock(dtype=torch.float32), {}
+        if base == "resized by the user":
+            model, options["tokenizer"] = (
+                CAUSAL.from_pretrained(model),
+                hf.AutoTokenizer.from_pretrained(model),
+            )
+            options["tokenizer"].add_tokens(["<mine>"])
+            model.resize_token_embeddings(len(options["tokenizer"]), mean_resizing=False)
+        elif base == "saved in 4 bits":
+            packed = CAUSAL.from_pretrained(
+                model, quantization_config=hf.BitsAndBytesConfig(load_in_4bit=True)
+            )
+            packed.save_pretrained(model := shutil.copytree(model, tmp_path / "base"))
+        run = sl.train(chat(model, **options), tmp_path / "run", merge=False, **LORA)
+        assert len(sl.Responder(run.model_dir, dtype="bfloat16").reply(["Hi"], max_new_tokens=2)) == 1
+
+    def test_a_model_that_exists_only_in_memory_must_be_merged(self, tmp_path):
+        with pytest.raises(sl.InputError, match="exists only in memory"):
+            sl.train(tiny_chat_task(), tmp_path, merge=False, **LORA)
+
+    def test_weights_that_the_user_saved_there_do_not_pass_for_newer_ones(self, stock, tmp_path):
+        run = sl.train(task := chat(stock()), tmp_path, merge=False, **LORA)
+        task.model.save_pretrained(run.model_dir)
+        sl.train(task, tmp_path, **LORA | {"steps": 5})
+        merged = CAUSAL.from_pretrained(run.model_dir)
+        assert merged.dtype == torch.bfloat16 and (run.model_dir / "model.earlier.safetensors").exists()
+        assert loss(merged, task) == pytest.approx(loss(task.model, task), abs=0.02)
+
     def test_a_schedulers_signal_leaves_no_time_to_merge(self, stock, tmp_path):
         folder, warn = stock(), lambda row: os.kill(os.getpid(), signal.SIGTERM)
         assert isinstance(
@@ -344,19 +374,22 @@ def test_under_fsdp_no_process_converts_the_whole_model_and_any_number_resumes(s
         CALL | {"lora": lora, "precision": "fp32", "batch_tokens": 200, "steps": 4, "schedule": "constant"},
     )
 
-    def train(_):
+    def with_a_scalar():
         task = chat(folder, valid=counting(2), scored_rows=0)
+        task.current_model.register_buffer("limit", torch.tensor(7.5))
+        return task
+
+    def train(_):
+        task = with_a_scalar()
         sl.train(task, tmp_path / "run", fsdp=True, eval_every=1, **call | {"steps": 2})
+        assert task.current_model.limit == 7.5
         return lazy.lazy_model(task).initial.dtype, weights(task.model)
 
     for dtype, last in map(result, on_ranks(train)):
         assert dtype == torch.bfloat16
         assert_same_weights(last, weights(CAUSAL.from_pretrained(tmp_path / "run/model").float()))
     assert {path.suffix for path in tmp_path.glob("run/checkpoints/**/*.*")} == {".safetensors", ".json"}
-    resumed, unbroken = (
-        sl.train(chat(folder, valid=counting(2), scored_rows=0), tmp_path / name, **call)
-        for name in ("run", "other")
-    )
+    resumed, unbroken = (sl.train(with_a_scalar(), tmp_path / name, **call) for name in ("run", "other"))
     assert resumed.history.loss.tolist() == pytest.approx(unbroken.history.loss.tolist(), rel=1e-3)
 
 

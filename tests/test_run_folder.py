@@ -115,10 +115,14 @@ class TestUsersFiles:
         )
         del record["files"]
         (model / "training.json").write_text(json.dumps(record))
-        for name in ("LICENSE", "README.md"):
+        for name in ("LICENSE", "README.md", "config.json"):
             (model / name).write_text("mine")
         sl.train(task, tmp_path, steps=2)
-        assert {path.name for path in model.iterdir()} - before == {"LICENSE", "README.earlier.md"}
+        assert {path.name for path in model.iterdir()} - before == {
+            "LICENSE",
+            "README.earlier.md",
+            "config.earlier.json",
+        }
         assert (model / "README.earlier.md").read_text() == "mine"
 
     def test_a_kill_at_any_rename_loses_no_file(self, t5, tmp_path):

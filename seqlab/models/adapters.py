@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig, PreTrainedModel
-from xxhash import xxh3_64
 
 from ..errors import InputError
 from .folders import BASE_FORMAT, BASE_RECORD, needs_merging, read_base
@@ -25,7 +24,7 @@ from .frozen import is_quantized
 from .lora import copy_for_peft
 from .origin import loading_of
 from .shard_saving import saved_config
-from .weights import stored_tensors
+from .weights import sampled_digest, stored_tensors
 
 # %% ../../nbs/models/adapters.ipynb #9315b39a
 _WEIGHTS = "adapter_model.safetensors"
@@ -81,14 +80,6 @@ def attach(model: PreTrainedModel, adapter: Adapter, seed: int = 0) -> PreTraine
 _EMBEDDINGS = "embeddings.safetensors"
 
 
-def _digest(model: PreTrainedModel, dtype: torch.dtype) -> str:
-    digest = xxh3_64()
-    for weights in model.parameters():
-        if weights.ndim > 1:
-            digest.update(weights.detach()[0].to(dtype).float().cpu().contiguous().numpy().data)
-    return digest.hexdigest()
-
-
 def stored_dtype(model: PreTrainedModel) -> torch.dtype:
     """The type of the checkpoint that `model` came from."""
     return loading_of(model).upcast_from or model.dtype
@@ -96,13 +87,13 @@ def stored_dtype(model: PreTrainedModel) -> torch.dtype:
 
 def describe_base(base: PreTrainedModel) -> dict[str, Any]:
     """What an adapter records of the model that it is trained beside."""
-    name, dtype = base.name_or_path, stored_dtype(base)
+    name, dtype = base.name_or_path if loading_of(base).is_as_named else "", stored_dtype(base)
     return {
         "format": BASE_FORMAT,
         "base": str(Path(name).absolute()) if name and Path(name).is_dir() else name,
         "revision": loading_of(base).revision,
         "dtype": str(dtype).removeprefix("torch."),
-        "digest": None if is_quantized(base) else _digest(base, dtype),
+        "digest": None if is_quantized(base) else sampled_digest(base.parameters(), dtype),
         "config": json.loads(saved_config(base, dtype).to_json_string(use_diff=False)),
         "generation": base.generation_config.to_diff_dict() if base.can_generate() else None,
     }
@@ -127,25 +118,34 @@ def save_adapter(
     (folder / BASE_RECORD).write_text(json.dumps(base, indent=2), encoding="utf-8")
 
 # %% ../../nbs/models/adapters.ipynb #6d65fd5c
+def _with_own_embeddings(model: PreTrainedModel, folder: Path, size: int) -> dict[str, torch.Tensor]:
+    """The token tables of `model` that the adapter in `folder` changes, with `size` rows."""
+    stored, changed = stored_tensors(model), {}
+    for name, last in load_file(folder / _EMBEDDINGS).items():
+        axis, table = -1 if name.endswith("bias") else 0, stored[name].detach()
+        first = min(size - last.shape[axis], table.shape[axis])
+        kept, rest = table.split([first, table.shape[axis] - first], axis)
+        if not torch.equal(rest, last.to(table)):
+            changed[name] = torch.cat([kept, last.to(table)], axis)
+    return changed
+
+
 def as_trained(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
-    """The base `model` as the adapter in `folder` was trained beside it."""
+    """The base `model`, in its checkpoint's type, as the adapter in `folder` was trained beside it."""
     record = read_base(folder)
     if "config" not in record:
         return model
-    tensors = {name: tensor.detach() for name, tensor in stored_tensors(model).items()}
     config = type(model.config).from_dict(record["config"])
-    if embeddings := load_file(folder / _EMBEDDINGS):
-        for name, last in embeddings.items():
-            axis, table = -1 if name.endswith("bias") else 0, tensors[name]
-            kept = min(config.get_text_config().vocab_size - last.shape[axis], table.shape[axis])
-            tensors[name] = torch.cat([table.narrow(axis, 0, kept), last.to(table)], axis)
+    tables = _with_own_embeddings(model, folder, size := config.get_text_config().vocab_size)
+    if tables and not is_quantized(model):
+        tensors = {name: tensor.detach() for name, tensor in stored_tensors(model).items()} | tables
         model = type(model).from_pretrained(None, config=config, state_dict=tensors, dtype=model.dtype)
-    else:
-        model.config.update(
-            {name: value for name, value in vars(config).items() if name.startswith("seqlab")}
-        )
+    elif tables:  # transformers cannot be handed quantized tensors
+        model.resize_token_embeddings(size, mean_resizing=False)
+        model.load_state_dict(tables, strict=False)
+    model.config.update({name: value for name, value in vars(config).items() if name.startswith("seqlab")})
     if record["generation"] is not None:
         model.generation_config = GenerationConfig.from_dict(record["generation"])
-    if record["digest"] not in (None, _digest(model, getattr(torch, record["dtype"]))):
+    if record["digest"] not in (None, sampled_digest(model.parameters(), getattr(torch, record["dtype"]))):
         raise needs_merging(folder, f"was trained beside other weights than those now in {record['base']}")
     return model

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..errors import InputError
 from .adapters import Adapter, as_trained, attach, read_adapter, require_lora
 from .folders import ADAPTER_CONFIG
-from .frozen import is_quantized, keep_packing
+from .frozen import frozen_copy, is_quantized, keep_packing
 from seqlab.models.loading import (
     TRIMMED,
     ModelSource,
@@ -32,9 +32,11 @@ from seqlab.models.loading import (
     without_progress_bars,
 )
 from .lora import lora_options
+from .memory import free_memory
 from .merging import Merge, has_adapters
 from .origin import IN_FP32, Loading, loading_of, note_loading
 from .precision import as_dtype
+from ..notices import in_bytes
 
 # %% ../../nbs/models/opening.ipynb #235cbcda
 def _check_trimmed_alike(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -54,7 +56,9 @@ def open_model(
     if folder := adapter_in(name):
         base, of_base = base_of(folder, loading)
         with without_progress_bars():
-            model = as_trained(_merged(*open_model(base, auto_class, of_base)), folder)
+            model = as_trained(_merged(*open_model(base, auto_class, replace(of_base, dtype=None))), folder)
+        if dtype := as_dtype(loading.dtype):  # only now, as rounding would change the digest of the base
+            model = frozen_copy(model, model.device, dtype)
         adapter, table = read_adapter(folder), model.get_input_embeddings().weight
         saved = [
             len(each)
@@ -82,7 +86,18 @@ def open_model(
 
 
 def _merged(model: PreTrainedModel, adapter: Adapter | None) -> PreTrainedModel:
-    return Merge(attach(model, adapter)).whole().requires_grad_() if adapter else model
+    return _merged_in_memory(attach(model, adapter)) if adapter else model
+
+
+def _merged_in_memory(adapted: PreTrainedModel) -> PreTrainedModel:
+    size = adapted.num_parameters() * adapted.dtype.itemsize
+    if size > (free := free_memory(adapted.device)):
+        raise InputError(
+            f"To train on from this adapter, it must be merged into its model, which takes "
+            f"{in_bytes(size)} of memory where {in_bytes(free)} are free. Give the adapter's own run more "
+            "steps, or repeat that run's call with merge=True and give its model_dir."
+        )
+    return Merge(adapted).whole().requires_grad_()
 
 # %% ../../nbs/models/opening.ipynb #3cf28ee3
 def without_peft_wrapper(model: Any) -> PreTrainedModel:
@@ -123,7 +138,7 @@ def load_model(
         loading = replace(
             loading, lora=lora, quantize=loading.quantize or ("4bit" if is_quantized(model) else None)
         )
-        model = Merge(model).whole().requires_grad_()
+        model, loading = _merged_in_memory(model), replace(loading, is_as_named=False)
         model.config = deepcopy(model.config)
     note_loading(model, loading)
     keep_packing(model)

@@ -26,6 +26,7 @@ class Loading:
     quantize: str | None = None
     trust_remote_code: bool = False
     lora: dict[str, Any] | None = None  # the options of any adapter that it came with
+    is_as_named: bool = True  # False once an adapter from elsewhere is merged into it
     upcast_from: Any = None  # the torch type that it had before
 
     def __post_init__(self) -> None:

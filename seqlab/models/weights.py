@@ -4,19 +4,20 @@
 
 # %% auto #0
 __all__ = ['Model', 'stored_tensors', 'changing_tensors', 'is_packed', 'shallow_copy', 'host_copy', 'release_pages',
-           'upcast_copy']
+           'upcast_copy', 'sampled_digest']
 
 # %% ../../nbs/models/weights.ipynb #9be7b098
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from xxhash import xxh3_64
 
 # %% ../../nbs/models/weights.ipynb #01be962e
 def _stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -86,10 +87,23 @@ def upcast_copy(model: Model, device: torch.device, given: Mapping[str, torch.Te
 
     def upcast(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) in instead:
-            return instead[id(tensor)].to(device)
+            return instead[id(tensor)].view(tensor.shape).to(device)
         dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
         copy = tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         release_pages(tensor)
         return copy
 
     return shallow_copy(model, upcast)
+
+# %% ../../nbs/models/weights.ipynb #0717987d
+_VALUES_OF_A_TENSOR = 2**18
+
+
+def sampled_digest(tensors: Iterable[torch.Tensor], dtype: torch.dtype = torch.float32) -> str:
+    """A hash of `tensors`, as they are when rounded to `dtype`."""
+    digest = xxh3_64()
+    for tensor in tensors:
+        rows = torch.atleast_1d(tensor.detach())
+        sample = rows[:: rows.numel() // _VALUES_OF_A_TENSOR + 1].flatten()[: 4 * _VALUES_OF_A_TENSOR]
+        digest.update(sample.to(dtype).float().cpu().contiguous().numpy().data)
+    return digest.hexdigest()

@@ -134,6 +134,7 @@ def save_checkpoint(
         state = {
             key: value.item() if getattr(value, "ndim", 1) == 0 else value for key, value in state.items()
         }
+        weights = {name: torch.atleast_1d(each) for name, each in weights.items()}
     tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
     contents = {_WEIGHTS: weights, _OPTIMIZER: tensors}
     size = sum(
@@ -198,8 +199,15 @@ def mapped_weights(checkpoint: Path) -> dict[str, torch.Tensor]:
 def load_weights(checkpoint: Path, model: nn.Module) -> None:
     weights = mapped_weights(checkpoint)
     for name, tensor in changing_tensors(model).items():
-        tensor.copy_(sliced_like(tensor, weights[name]))
+        tensor.copy_(sliced_like(tensor, weights[name].view(tensor.shape)))
         release_pages(weights[name])
+
+
+def _page_again(optimizer: Any) -> None:
+    """bitsandbytes loads the state of a paged optimizer into ordinary memory."""
+    for weights, state in optimizer.state.items():
+        for key in state.keys() & {"state1", "state2"}:
+            state[key] = optimizer.get_state_buffer(weights, dtype=state[key].dtype).copy_(state[key])
 
 
 def load_checkpoint(
@@ -216,6 +224,8 @@ def load_checkpoint(
             value = sliced_like(parameters[int(index)], value).clone()  # it maps a file that will be pruned
         state[int(index)][name] = value
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    if getattr(optimizer, "is_paged", False):
+        _page_again(optimizer)
     if scaler and record["scaler"]:
         scaler.load_state_dict(record["scaler"])
     return TrainState(**record["place"])

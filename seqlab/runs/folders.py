@@ -58,6 +58,7 @@ def delete_folder(folder: Path) -> None:
 # %% ../../nbs/runs/folders.ipynb #a62802f0
 MODEL_RECORD, CARD, NEWER_CARD = "training.json", "README.md", "README.new.md"
 FORMAT = 1
+_WEIGHTS = re.compile(r"(adapter/adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _BLOCK, _BLOCKS = 2**18, 64
 
 
@@ -104,9 +105,9 @@ def _is_own(name: str, former: Path, folder: Path, listed: Mapping[str, str] | N
     if listed is not None:
         expected = listed.get(CARD if name == NEWER_CARD else name)
         return expected is not None and expected == file_digest(former / name)
-    # The first release made no list. It wrote the same files as now, and only its card may have been edited.
-    is_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", name)
-    return name != CARD and bool(is_weights or (folder / name).exists())
+    # The first release made no list, so any other file that differs may have been edited.
+    is_same = (folder / name).is_file() and file_digest(folder / name) == file_digest(former / name)
+    return is_same or bool(_WEIGHTS.fullmatch(name))
 
 # %% ../../nbs/runs/folders.ipynb #9cae2576
 def _carry_over(former: Path, folder: Path) -> None:
@@ -124,11 +125,9 @@ def _move_in(path: Path, place: Path, *, keeps_name: bool) -> None:
     if keeps_name and place.exists():
         place.rename(place.with_name(NEWER_CARD))
         notify(f"{place} was edited, so it is kept. The card of the new model is {NEWER_CARD}, beside it.")
-    elif os.path.lexists(place):
+    elif os.path.lexists(place) or _WEIGHTS.fullmatch(place.name):  # older weights must not pass for new
         taken, place = place, free_name(place, "earlier")
-        notify(
-            f"The new model has its own {taken.name}. The old one may have been edited, and is now {place}."
-        )
+        notify(f"The new model replaces {taken.name}. The old one may have been edited, and is now {place}.")
     place.parent.mkdir(parents=True, exist_ok=True)
     path.rename(place)
 

@@ -14,6 +14,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from ..errors import InputError
 from ..metrics.scores import Scores
+from ..models.folders import has_weights
 from ..notices import counted, notify
 from .folders import MODEL_RECORD, NEWER_CARD
 from .model_card import card_section, hub_results
@@ -56,6 +57,8 @@ def push_model(
     """Upload the model in `folder` in one commit, and give the address of its repository."""
     if not (folder / "config.json").is_file():
         raise InputError(f"There is no model in {folder} to upload. Train the run first.")
+    if not has_weights(folder):
+        raise InputError("This run has only an adapter. Repeat its call with merge=True, and then upload it.")
     if not all(isinstance(each, Mapping) for each in (scores or {}).values()):
         raise InputError('scores= names each test set, as in scores={"MAFAND test": result.scores}.')
     api, files = HfApi(token=token, library_name="seqlab"), _files_to_send(folder)

@@ -81,7 +81,7 @@ class Run:
 
     @property
     def adapter_dir(self) -> Path | None:
-        """Of a LoRA run of a model that is not trimmed, the adapter that is merged into it, for peft."""
+        """Of a LoRA run, the adapter of the model in `model_dir`."""
         return folder if (folder := self.model_dir / "adapter").is_dir() else None
 
     @property

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest
 
-from ..models.weights import changing_tensors
+from ..models.weights import changing_tensors, sampled_digest
 from ..notices import notify
 from ..runs.folders import MODEL_RECORD
 from ..runs.resume import differences
@@ -23,19 +23,10 @@ from .task import Task
 from ..vocab.embeddings import STOCK_SIZE
 
 # %% ../../nbs/training/identity.ipynb #bc42e0c1
-_VALUES_OF_A_TENSOR = 2**18
-
-
 def _digest(tensors: Iterable[torch.Tensor], task: Task) -> str:
-    tokenizer, digest = task.tokenizer, xxh3_64()
-    table = len(task.model.get_input_embeddings().weight)
+    tokenizer, table = task.tokenizer, len(task.model.get_input_embeddings().weight)
     stock = min(tokenizer.vocab_size, tokenizer.init_kwargs.get(STOCK_SIZE, table))
-    for tensor in tensors:
-        rows = torch.atleast_1d(tensor.detach())
-        rows = rows[:stock] if len(rows) == table else rows
-        sample = rows[:: rows.numel() // _VALUES_OF_A_TENSOR + 1].flatten()[: 4 * _VALUES_OF_A_TENSOR]
-        digest.update(sample.float().cpu().contiguous().numpy().data)
-    return digest.hexdigest()
+    return sampled_digest(each[:stock] if each.shape[:1] == (table,) else each for each in tensors)
 
 
 def _is_pretrained(model: PreTrainedModel) -> bool:

@@ -15,7 +15,7 @@ from uuid import uuid4
 import torch
 from transformers import PreTrainedModel
 
-from ..models.adapters import adapter_of, attach
+from ..models.adapters import adapter_of, attach, stored_dtype
 from ..models.frozen import is_quantized, require_trainable
 from ..models.loading import TRIMMED
 from ..models.memory import free_memory
@@ -82,6 +82,7 @@ class LazyModel:
                 upcast(initial)
             return initial
         model = upcast_copy(initial, _CPU)
+        note_loading(model, upcast_from=stored_dtype(initial))
         own = stored_tensors(model)
         for name, merged in Merge(attach(initial, adapter_of(self._adapted), self._seed)).tensors():
             own[name].data.copy_(merged)

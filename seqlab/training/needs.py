@@ -172,12 +172,14 @@ def needs(task: Task, settings: Settings, device: Hardware) -> Needs:
     model, on_cpu = task.model, device.kind == "cpu"
     ranks = settings.devices or processes().num_processes
     batch = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))
+    is_there = model.device.type == device.kind
     trained, total = _trained(task, settings), model.num_parameters()
     table, itemsize = model.get_input_embeddings().weight.numel(), DTYPES[settings.precision].itemsize
     state = _OPTIMIZER_BYTES.get(str(settings.optimizer), 8) * trained
     largest = max((each.numel() for block in layers_of(model) for each in block.parameters()), default=0)
     if settings.lora:
-        weights = _frozen_bytes(model, settings, in_place=on_cpu and not settings.fsdp) + 4 * trained
+        weights = _frozen_bytes(model, settings, in_place=is_there and not settings.fsdp) + 4 * trained
+        weights += model.get_memory_footprint() if is_there and not on_cpu else 0
         # peft copies a table to put the new embeddings into it, and the copy gets a gradient.
         extra = 4 * itemsize * table * bool(new_ids(task))
     else:
@@ -199,6 +201,7 @@ def needs(task: Task, settings: Settings, device: Hardware) -> Needs:
             fixed + passes + copies, weights + merging, weights + 18 * largest * bool(settings.quantize)
         )
         return Needs(*map(int, (peak, peak * ranks, disk, fixed, least_disk)))
+    paged = state * (settings.optimizer == "adamw-8bit")
     held = 0 if lazy_model(task) or model.device.type != "cpu" else model.get_memory_footprint()
     host = held + max(merging, copies, state / (ranks if settings.fsdp else 1), 4 * trained)
-    return Needs(*map(int, (fixed + passes, host, disk, fixed, least_disk)))
+    return Needs(*map(int, (fixed + passes, host, disk, fixed - paged, least_disk)))

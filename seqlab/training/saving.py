@@ -59,10 +59,9 @@ def hand_over_slices(prepared: Prepared) -> None:
 
 # %% ../../nbs/training/saving.ipynb #70849652
 def _own_embeddings(base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, torch.Tensor]:
-    """The part of each token table that the published model lacks."""
-    first = 0 if hasattr(base.config, TRIMMED) else tokenizer.init_kwargs.get(STOCK_SIZE)
-    if first is None:
-        return {}
+    """The part of each token table that the published model may lack."""
+    stock = min(tokenizer.vocab_size, tokenizer.init_kwargs.get(STOCK_SIZE, len(tokenizer)))
+    first = 0 if hasattr(base.config, TRIMMED) else stock
     names = {id(tensor): name for name, tensor in stored_tensors(base).items()}
     return {
         names[id(tensor)]: tensor.detach()

@@ -121,7 +121,7 @@ def _default_pass(task: Task, config: TrainConfig, device: Hardware) -> int:
     states_a_token = getattr(model, "hidden_size", 1) * getattr(model, "num_hidden_layers", 1)
     if device.kind == "cpu":
         return min(2560, max(1024, _STATES_IN_A_PASS // states_a_token // 256 * 256))
-    if device.kind != "cuda" or config.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"):
+    if device.kind != "cuda" or config.fsdp:
         return _LEAST_PASS_ON_A_GPU  # FSDP cannot try again if an estimate is too high
     # A weight that trains has 4 bytes, 2 for its cast, and 12 for its gradient and two moments.
     free = 0.8 * device.memory - task.model.num_parameters() * (
@@ -138,13 +138,14 @@ def with_model_defaults(task: Task, config: TrainConfig) -> TrainConfig:
         raise InputError(
             "Quantized weights cannot be trained themselves. Add lora=16 to train adapters beside them."
         )
-    if (quantize or is_packed) and config.fsdp:
+    fsdp = config.fsdp or (processes().num_processes > 1 and parse_flag_from_env("ACCELERATE_USE_FSDP"))
+    if (quantize or is_packed) and fsdp:
         raise InputError(
             "fsdp=True cannot slice quantized weights. Leave it out, and each device holds a copy."
         )
     if quantize or config.optimizer == "adamw-8bit":
         bitsandbytes()
-    return replace(config, lora=lora, quantize=quantize)
+    return replace(config, lora=lora, quantize=quantize, fsdp=fsdp)
 
 
 def automatic_choices(task: Task, config: TrainConfig) -> dict[str, Any]:
@@ -153,7 +154,8 @@ def automatic_choices(task: Task, config: TrainConfig) -> dict[str, Any]:
     choices = {
         "precision": automatic_precision(task.model.config, device),
         "micro_batch_tokens": min(gather(_default_pass(task, config, device))),
-        "gradient_checkpointing": bool(config.quantize) and task.model.supports_gradient_checkpointing,
+        "gradient_checkpointing": bool(config.quantize or is_quantized(task.model))
+        and task.model.supports_gradient_checkpointing,
     }
     return {name: value for name, value in choices.items() if getattr(config, name) in (None, "auto")}
 
@@ -200,7 +202,7 @@ def resolve(task: Task, config: TrainConfig, stored: Mapping[str, Any] | None = 
         warmup=choose("warmup", None),
         groups=config.groups or {},
         lora=lora_options(config.lora),
-        fsdp=processes().num_processes > 1 and (config.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")),
+        fsdp=processes().num_processes > 1 and config.fsdp,
         embedding_scales=_embedding_scales(task, config, stored),
         clip_norm=config.clip_norm or None,
         batch_tokens=batch_tokens,

@@ -16,13 +16,17 @@ from xxhash import xxh3_64_hexdigest
 
 from ..disk.errors import writing_temporary
 from ..errors import InputError
+from ..models.origin import loading_of
 from ..models.tokenizer_classes import has_custom_code
+from ..notices import notify
 from ..runs.checkpoint import checkpoints_in, step_of
 from ..runs.files import as_json
+from ..runs.folders import MODEL_RECORD
 from ..runs.resume import DifferentRun, differences
 from ..runs.run import RECORD, Run, load_run
 from .config import MAY_CHANGE, TrainConfig
 from .identity import CONFIG, FROZEN, INITIAL, describe_model, model_differences, note_start
+from .lazy import lazy_model
 from .settings import Settings, automatic_choices, carried_over, resolve
 from .snapshots import restore_initial_weights
 from .task import Task
@@ -73,6 +77,17 @@ def _check_base(task: Task, run: Run, stored: Run | None) -> None:
             f"The adapters in {run.folder} were trained beside other weights than this model's. Load the "
             "model that the run began with afresh, and build the task on that."
         )
+
+
+def _check_opens_unmerged(task: Task) -> None:
+    name = task.model.name_or_path
+    if not (name and loading_of(task.model).is_as_named):
+        raise InputError(
+            "With merge=False only the adapter is saved, and this model exists only in memory. Leave that "
+            "option out, or save the model and give its folder."
+        )
+    if not lazy_model(task) or Path(name, MODEL_RECORD).exists():
+        notify(f"With merge=False, this run will open only if {name} holds the weights that it begins with.")
 
 
 def _check_savable(task: Task) -> None:
@@ -131,5 +146,7 @@ def open_run(task: Task, folder: Path, config: TrainConfig) -> tuple[Run, Settin
         _continue_record(stored, run)
     if settings.lora:
         _check_base(task, run, stored)
+    if settings.lora and not settings.merge:
+        _check_opens_unmerged(task)
     note_start(task.model, description)
     return run, settings, stored

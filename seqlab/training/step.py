@@ -27,7 +27,7 @@ from ..models.gradient_checkpointing import enable_checkpointing, uses_checkpoin
 from ..models.lora import adapter_scales
 from ..models.memory import fits
 from ..notices import notify
-from .allocator import keeping_freed_memory
+from .allocator import keeping_freed_memory, release_freed_memory
 from .compiled import CompiledPasses
 from .memory import memory_use, smaller, tidy_errors
 from .metrics import MetricAccumulator, Reading, Sums, means
@@ -52,6 +52,7 @@ class TrainStep:
         stack.enter_context(replaced_model(task, model := self.prepared.model))
         stack.callback(lambda: model.eval().zero_grad())
         model.zero_grad()
+        release_freed_memory()
         first = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))
         low_memory = low_memory_loss_is_exact(task, first, settings.precision)
         self._keep_to(settings)
@@ -116,6 +117,7 @@ class TrainStep:
         self.free_graphs()
         self.optimizer_step.optimizer.state.clear()
         self.prepared.model.zero_grad()
+        release_freed_memory()
 
     def _parts(self, batch: Batch) -> list[tuple[Batch, bool]]:
         """This process's parts of `batch`, each with whether it counts."""

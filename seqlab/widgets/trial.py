@@ -67,7 +67,7 @@ def _saved_model(task: Task, run: Run) -> Iterator[None]:
     _check_fits(task, run)
     task.activate()
     own, trusted = task.current_model, _loading(task).trust_remote_code
-    device, dtype = own.device, own.dtype
+    device, dtype = (None, None) if lazy_model(task) else (own.device, own.dtype)
     placement = Placement(
         run.model_dir, device, dtype, quantize=run.settings.get("quantize"), trust_remote_code=trusted
     )

@@ -22,7 +22,7 @@ from ...inference.generate import generation_settings
 from ...inference.inspection import Inspector
 from ...inference.loading import Placement, load_for_use
 from ...inference.reader import Source
-from ...inference.translator import Translator
+from ...inference.translator import Translator, longest_source
 from ...models.loading import ModelSource
 from ...models.memory import is_out_of_memory, without_retries
 from ...models.usage import recall_usage
@@ -136,7 +136,12 @@ class HuggingFaceNmtEngine:
         if prefix is None and not recall_usage(loaded.config, "translation"):
             prefix = resolve_direction(loaded.config, tokenizer, src_lang, tgt_lang).prefix
         self._translator: Translator | None = Translator(
-            loaded, tokenizer=tokenizer, prefix=prefix, src_lang=src_lang, tgt_lang=tgt_lang
+            loaded,
+            tokenizer=tokenizer,
+            prefix=prefix,
+            src_lang=src_lang,
+            tgt_lang=tgt_lang,
+            max_length=longest_source(loaded.config),
         )
         self._tokenizer = self._translator._tokenizer
         self._options = {name: value for name, value in options.items() if name not in _PIPELINE_OPTIONS}
