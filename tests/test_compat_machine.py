@@ -214,7 +214,7 @@ def test_cancelling_saves_nothing_more_and_the_run_resumes_exactly(train, tmp_pa
     assert resumed("elsewhere", **older) == [0, 3, 4, 5, 6]
     assert resumed("out") == [0, 5, 6]
     assert resumed("out", resume_from_checkpoint=str(tmp_path / "out/run/checkpoints/step-4")) == [0, 5, 6]
-    assert len(list(tmp_path.glob("out/run-before-*/checkpoints/step-6"))) == 1
+    assert len(list(tmp_path.glob("out/run.earlier/checkpoints/step-6"))) == 1
 
 
 def test_save_writes_what_upstream_does_and_a_model_object_follows(tiny_folder, tmp_path):

@@ -7,6 +7,9 @@ import pytest
 
 from seqlab import compat
 
+MAP_FUNCTIONS = """alpaca alpaca_zh oasst1 arxiv medical openorca code_alpaca tiny_codes colors law_reference
+    crime_kg_assitant sql openai wizardlm stack_exchange msagent_react pretrain default
+    llava_image_only llava"""
 UPSTREAM = {
     "machine.translation.huggingface": """add_lang_code_to_tokenizer HuggingFaceNmtEngine HuggingFaceNmtModel
         HuggingFaceNmtModelTrainer SilTranslationPipeline AutoGradientAccumulationStepsSeq2SeqTrainer
@@ -19,6 +22,8 @@ UPSTREAM = {
         tokenize_dataset pack_dataset process process_hf_dataset""",
     "xtuner.dataset.utils": """get_bos_eos_token_ids encode_fn Packer expand2square load_image
         decode_base64_to_image""",
+    "xtuner.dataset.map_fns": " ".join(f"{name}_map_fn" for name in MAP_FUNCTIONS.split())
+    + " DATASET_FORMAT_MAPPING",
     "xtuner.dataset.collate_fns": "default_collate_fn mmlu_collate_fn",
     "lddl.torch.bert": "BertPretrainDataset BertPretrainBinned get_bert_pretrain_data_loader",
     "megatron_t5_model": "T5Sentinel MegatronT5Model",

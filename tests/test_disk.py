@@ -2,12 +2,16 @@
 
 import errno
 import gc
+import io
 import os
 import pickle
 import resource
 import signal
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from five_jobs import build
@@ -22,6 +26,7 @@ from seqlab.corpora import storage
 from seqlab.disk.errors import DiskError, writing
 from seqlab.disk.scratch import ScratchFolder, temporary_folder
 from seqlab.shards import writing as shard_writing
+from seqlab.shards.token_writing import write_token_file
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "de"}
 
@@ -39,11 +44,13 @@ def temporary(tmp_path, monkeypatch):
 def files_of_at_most(size):
     """The system itself refuses longer files, so each library fails in its own way."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    # The limit would also cut short the bytecode of a module that is first imported now, and pytest's output.
+    with mock.patch("sys.dont_write_bytecode", True), redirect_stderr(io.StringIO()):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def corpus_files():
@@ -54,7 +61,7 @@ def corpus_files():
 def test_a_full_disk_is_described_whoever_reports_it(tmp_path):
     message = f"no room for the table: it needs 5.00MB, and the disk of {tmp_path} has .*B free. Make room"
     with pytest.raises(DiskError, match=message), writing("the table", tmp_path, size=5_000_000):
-        open("/dev/full", "wb", buffering=0).write(b"full")  # noqa: PTH123, SIM115
+        Path("/dev/full").write_bytes(b"full")
     with pytest.raises(DiskError, match="reached its quota"), writing("the table", tmp_path / "not yet"):
         raise Exception(f"{os.strerror(errno.EDQUOT)} (os error {errno.EDQUOT})")  # as Rust's libraries do
     with pytest.raises(FileNotFoundError), writing("the table", tmp_path):
@@ -92,7 +99,7 @@ def test_an_output_folder_that_refuses_is_named_and_the_call_works_later(job, tm
     folder.mkdir()
     work = {
         "shards": lambda: sl.write_shards(texts, folder, tokenizer=tokenizer, workers=1),
-        "tokens": lambda: sl.write_tokens(texts, folder / "tokens", tokenizer=tokenizer),
+        "tokens": lambda: write_token_file([[range(900)]], folder / "tokens", vocabulary=900),
         "sample": lambda: sl.write_sample(folder),
         "findings": lambda: report.save(folder / "findings.csv"),
     }[job]
@@ -100,6 +107,12 @@ def test_an_output_folder_that_refuses_is_named_and_the_call_works_later(job, tm
         work()
     work()
     assert list(folder.glob("[!.]*")) and not list(folder.glob(".seqlab-partial*"))
+
+
+def test_writing_shards_names_a_full_temporary_disk_and_not_its_own_folder(tmp_path, temporary, monkeypatch):
+    monkeypatch.setattr("seqlab.shards.tokenizing.TemporaryFile", partial(Path("/dev/full").open, "wb"))
+    with pytest.raises(DiskError, match=f"no room for a temporary copy .* disk of {temporary} has .*TMPDIR"):
+        sl.write_shards(documents(9), tmp_path / "out", tokenizer=tokenizer_of("bert"), workers=1)
 
 
 def test_a_corpus_file_lasts_as_long_as_any_dataset_that_uses_it(temporary):

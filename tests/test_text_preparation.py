@@ -88,6 +88,7 @@ def test_files_and_bytes_are_not_taken_for_text(texts):
         lambda _, names: sl.read_parallel([names], src_lang="en", tgt_lang="yo"),
         lambda _, names: sl.read_summaries([names]),
         lambda _, names: sl.read_documents(list(names)),
+        lambda _, names: sl.translation_scores([names[1]], [names[0]]),
     ],
 )
 @pytest.mark.parametrize("exist", [True, False])

@@ -13,6 +13,7 @@ from tiny_models import _ENGLISH, _GERMAN, PAIRS, _config, _numbered, _pieces, _
 
 import seqlab as sl
 from seqlab.vocab.encoding import decode_texts
+from seqlab.widgets.batch_views import Spelling
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "de"}
 BRIEF = {"generation": {"max_new_tokens": 3}}
@@ -41,7 +42,7 @@ def test_madlad_gets_its_tag_and_its_unknown_token(tmp_path, said):
         found = sl.coverage(given, ["aɓa"])
         assert found.unknown_rate > 0 and found.characters.problem.tolist() == ["lost"]
     task = sl.Translation(folder, [*PAIRS, ("A dog.", "ɓa")], **LANGUAGES)
-    assert (task.describe()["prefix"], task.report.tokens_added) == ("<2de> ", ["ɓ"])
+    assert (task.describe()["prefix"], task.report.tokens_added[-1]) == ("<2de> ", "ɓ")
     assert all(3 in row[:2] and row.count(2) == 1 for row in rows_of(task, "source"))
     run = sl.train(task, tmp_path / "run", steps=1)
     assert hf.AutoTokenizer.from_pretrained(run.model_dir)("ɗ").input_ids[-2:] == [0, 2]
@@ -127,6 +128,8 @@ def test_marian_with_a_vocabulary_for_each_side(larger, tmp_path):
         assert sl.coverage(folder, texts, target=bool(is_target)).round_trip_rate == 1
     task = sl.Translation(folder, PAIRS[1:2], valid=PAIRS[1:2], **LANGUAGES)
     assert decode_texts(task.tokenizer, rows_of(task, "target")) == ["Der Hund schläft im Garten."]
+    [source], spelling = rows_of(task, "source"), Spelling(task.tokenizer)
+    assert "".join(spelling.of(index, False) for index in source) == "▁The▁dog▁sleeps▁in▁the▁garden.</s>"
     run = sl.train(task, tmp_path / "run", steps=40, lr=1e-2, eval_every=40)
     assert sl.Translator(run.model_dir).translate([PAIRS[1][0]]) == ["Der Hund schläft im Garten."]
     with pytest.raises(sl.InputError, match="one for each side"):

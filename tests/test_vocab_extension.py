@@ -64,8 +64,11 @@ class TestEveryFamily:
         before = state(stock)
         extended = extend_tokenizer(stock, iter(NEW_TEXTS))
         assert state(stock) == before
-        for tokenizer in (extended, reloaded(extended, tmp_path), pickle.loads(pickle.dumps(extended))):
-            assert type(tokenizer) is type(stock)
+        plain, twin = reloaded(extended, tmp_path), pickle.loads(pickle.dumps(extended))
+        assert type(extended) is type(twin) is type(stock)
+        # Only the generic class keeps the step that composes ẹ́ from three code points.
+        assert type(plain) is (hf.PreTrainedTokenizerFast if stock.is_fast else type(stock))
+        for tokenizer in (extended, plain, twin, type(stock).from_pretrained(tmp_path)):
             assert plain_round_trip(tokenizer, NEW_TEXTS) == NEW_TEXTS
             assert tokenizer(OLD_TEXTS).input_ids == stock(OLD_TEXTS).input_ids
             assert before[0].items() <= tokenizer.get_vocab().items()
@@ -75,7 +78,7 @@ class TestEveryFamily:
         stock = normalising(tokenizer_of(tiny_folder(family)))
         extended = extend_tokenizer(stock, NEW_TEXTS)
         untidy = ["ﬁne\u00a0dog", "Ｄｏｇ…", "\ufeffa\u200bb\x01", "Tu\u0308r"]
-        assert extended(untidy).input_ids == stock(untidy).input_ids
+        assert extended(untidy).input_ids == stock([*untidy[:-1], "Tür"]).input_ids
         assert not any(extended.unk_token_id in row for row in encode_texts(extended, untidy))
 
     def test_either_spelling_of_a_letter_is_learned(self, tiny_folder, family):

@@ -23,7 +23,7 @@ from .flags import FlagTally
 from .generate import Generator, flagged, generating, progress_bar, source_inputs
 from .reader import Reader, Source
 from ..models.memory import Pieces
-from ..vocab.encoding import special_tokens
+from ..vocab.encoding import special_tokens, tokens_of
 
 # %% ../../nbs/inference/inspection.ipynb #b7be1199
 class _Reading(NamedTuple):
@@ -145,7 +145,7 @@ class Inspector:
             source=source.text,
             text=text,
             confidence=math.exp(reading.score / len(ids) ** exponent),
-            source_tokens=tokenizer.convert_ids_to_tokens(source.ids[own.start : own.stop]),
+            source_tokens=tokens_of(tokenizer, source.ids[own.start : own.stop], target=False),
             tokens=tokenizer.convert_ids_to_tokens([ids[at] for at in kept]),
             token_confidences=[reading.probabilities[at] for at in kept],
             attention=attention,

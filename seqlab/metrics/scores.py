@@ -14,6 +14,7 @@ from typing import TypeAlias
 from ..display.html import as_html, table
 from ..errors import InputError
 from ..notices import counted
+from ..text.sources import refuse_file_names
 
 # %% ../../nbs/metrics/scores.ipynb #723e55d7
 References: TypeAlias = Iterable[str | Iterable[str]]
@@ -43,6 +44,7 @@ def _row_references(name: str, row: object) -> list[str]:
 def aligned(predictions: Iterable[str], references: References) -> tuple[list[str], list[list[str]]]:
     """The predictions, and the list of references for each, checked and in NFC."""
     outputs, rows = _listed("predictions", predictions), _listed("references", references)
+    refuse_file_names(rows, "Give the lines of the files, or use the command seqlab score.")
     if len(outputs) != len(rows):
         raise InputError(
             f"Got {counted(len(outputs), 'prediction')} but references for {counted(len(rows), 'row')}. "

@@ -22,12 +22,13 @@ from torch import nn
 from torch.optim import Optimizer
 from xxhash import xxh3_64
 
+from ..disk.replacing import free_name
 from ..distributed.fsdp import sliced_like, whole
 from ..errors import InputError
 from ..models.weights import changing_tensors
 from ..notices import notify
 from .files import as_json, flush_to_disk, needing_room, read_versioned
-from .folders import delete_files, free_name, replacing
+from .folders import delete_files, replacing
 
 # %% ../../nbs/runs/checkpoint.ipynb #539ccfc1
 _FORMAT = 1

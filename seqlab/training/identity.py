@@ -21,6 +21,7 @@ from ..runs.folders import MODEL_RECORD
 from ..runs.resume import differences
 from .task import Task
 from ..vocab.embeddings import STOCK_SIZE
+from ..vocab.encoding import tokens_of
 
 # %% ../../nbs/training/identity.ipynb #bc42e0c1
 _VALUES_OF_A_TENSOR = 2**18
@@ -75,7 +76,7 @@ def describe_model(task: Task, *, lora: bool = False) -> dict[str, Any]:
     """The task's model and tokenizer, as a run stores them. Under `lora`, no weight is apart as frozen."""
     model = task.model
     shapes = [(name, *tensor.shape) for name, tensor in changing_tensors(model).items()]
-    pieces = task.tokenizer.convert_ids_to_tokens(list(range(len(task.tokenizer))))
+    pieces = tokens_of(task.tokenizer, range(len(task.tokenizer)))
     return {
         "model": _origin(model),
         "dropout": {name: rate for name, rate in vars(model.config).items() if "drop" in name and rate},

@@ -31,7 +31,7 @@ def letters_in(text: str) -> set[str]:
 
 def other_spellings(letter: str) -> Iterator[str]:
     """The other ways to type `letter`, which is in NFC: with its marks apart, or in another order."""
-    base, *marks = unicodedata.normalize("NFD", letter)
+    base, *marks = list(unicodedata.normalize("NFD", letter))
     orders = permutations(marks) if len(marks) <= _MOST_REORDERED else [tuple(marks)]
     spellings = (
         unicodedata.normalize("NFC", base + "".join(order[:joined])) + "".join(order[joined:])

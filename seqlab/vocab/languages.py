@@ -28,7 +28,6 @@ from ..notices import notify
 from .codes import CODE_FORMAT_SETTING, code_format, language_codes
 from .encoding import encode_texts
 from .generic import set_generic_languages
-from .sentinels import marker_id
 
 # %% ../../nbs/vocab/languages.ipynb #7d488e55
 @dataclass(frozen=True)
@@ -41,10 +40,14 @@ class Direction:
     moses: bool
 
 
+def _has_token(tokenizer: PreTrainedTokenizerBase, token: str) -> bool:
+    return tokenizer.convert_tokens_to_ids(token) not in (None, tokenizer.unk_token_id)
+
+
 def has_language_tags(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether a tag before the source, such as `<2de>`, tells this model which language to write."""
     form = family_of(config).language_tag
-    return form is not None and marker_id(tokenizer, form.format("en")) is not None
+    return form is not None and _has_token(tokenizer, form.format("en"))
 
 
 def _usual_prefix(
@@ -52,7 +55,7 @@ def _usual_prefix(
 ) -> str:
     family = family_of(config)
     if tgt_lang and has_language_tags(config, tokenizer):
-        if marker_id(tokenizer, tag := str(family.language_tag).format(tgt_lang)) is None:
+        if not _has_token(tokenizer, tag := str(family.language_tag).format(tgt_lang)):
             notify(f"This model has no tag {tag}, so only training can teach it what that prefix means.")
         return f"{tag} "
     return f"translate {src_lang} to {tgt_lang}: " if family.names_languages and src_lang and tgt_lang else ""

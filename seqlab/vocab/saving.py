@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from ..errors import InputError
 from ..models.tokenizer_classes import has_custom_code
 from ..notices import notify
-from .encoding import encode_texts, special_tokens
+from .encoding import encode_texts, special_tokens, tokens_of
 from .generic import generic_tokenizer
 from .languages import forgets_source
 
@@ -28,8 +28,8 @@ def _difference(
 ) -> str | None:
     size = len(tokenizer)
     newest = list(range(max(0, size - _NEWEST), size))
-    tokens = tokenizer.convert_ids_to_tokens(newest)
-    if len(reloaded) != size or reloaded.convert_ids_to_tokens(newest) != tokens:
+    tokens = tokens_of(tokenizer, newest)
+    if len(reloaded) != size or tokens_of(reloaded, newest) != tokens:
         return "its vocabulary changes"
     if special_tokens(reloaded) != special_tokens(tokenizer):
         return "its special tokens change"

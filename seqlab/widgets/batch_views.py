@@ -22,7 +22,7 @@ from ..display.plots import COLOURS, INK
 from ..notices import counted
 from ..training.report import TruncatedRow
 from ..training.task import Task
-from ..vocab.encoding import special_tokens
+from ..vocab.encoding import special_tokens, tokens_of
 from .chips import Chip, chip_line, legend, tint
 
 # %% ../../nbs/widgets/batch_views.ipynb #423e9971
@@ -38,8 +38,8 @@ class Spelling:
         self._added = set(tokenizer.added_tokens_encoder)
         self.of = cache(self._spell)
 
-    def _spell(self, index: int) -> str:
-        return self.of_piece(self._tokenizer.convert_ids_to_tokens(index) or f"id {index}")
+    def _spell(self, index: int, target: bool = True) -> str:
+        return self.of_piece(tokens_of(self._tokenizer, [index], target=target)[0] or f"id {index}")
 
     def of_piece(self, piece: str) -> str:
         if self._byte_level and piece not in self._added and _BYTES.keys() >= set(piece):
@@ -87,7 +87,9 @@ def _chips(
                 style = _LINKS[(link - 1) % len(_LINKS)] + _BOLD * (role == "sentinel")
                 tooltip += f", span {link}"
             style += _LOSS * (label != NO_LOSS)
-            yield Chip(spelling.of(index), style, notes, tooltip, index in spelling.special)
+            yield Chip(
+                spelling.of(index, "labels" in side.arrays), style, notes, tooltip, index in spelling.special
+            )
 
 
 def _parts(side: Side, row: int) -> Iterator[tuple[str, range, bool]]:

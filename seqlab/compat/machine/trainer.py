@@ -77,13 +77,16 @@ def _stats(task: RowBatchedTranslation, run: Run) -> TrainStats:
     return TrainStats(pairs, metrics)
 
 # %% ../../../nbs/compat/machine/trainer.ipynb #ff1ec591
-def _train_or_restart(start: Callable[[], Run], folder: Path, args: Seq2SeqTrainingArguments) -> Run:
+def _train_or_restart(
+    start: Callable[[], Run], folder: Path, args: Seq2SeqTrainingArguments, steps: int
+) -> Run:
     try:
         return start()
     except DifferentRun as error:
         changes = "".join(f"\n  {line}" for line in error.changes)
     # All processes read the status before the first of them moves the folder.
-    if any_rank(load_run(folder).status != "finished" or bool(args.resume_from_checkpoint)):
+    stored = load_run(folder)
+    if any_rank(stored.status != "finished" or stored.step < steps or bool(args.resume_from_checkpoint)):
         raise InputError(
             f"{folder} holds a run that was started differently:{changes}\nRepeat the first call to resume "
             "it. To start again, choose another output_dir, or set training_args.overwrite_output_dir = True."
@@ -179,7 +182,9 @@ class HuggingFaceNmtModelTrainer:
 
         try:
             report({"step": 0})
-            run = _train_or_restart(partial(train, task, folder, progress=report, **options), folder, args)
+            run = _train_or_restart(
+                partial(train, task, folder, progress=report, **options), folder, args, options["steps"]
+            )
         except _Canceled as canceled:
             raise canceled.reason from None
         if run.status == "stopped":
