@@ -15,6 +15,7 @@ from ..display.html import as_html, table
 from ..errors import InputError
 from .names import metric_label
 from ..notices import counted
+from ..text.sources import refuse_file_names
 
 # %% ../../nbs/metrics/scores.ipynb #723e55d7
 References: TypeAlias = Iterable[str | Iterable[str]]
@@ -51,6 +52,7 @@ def aligned(predictions: Iterable[str], references: References) -> tuple[list[st
     if hasattr(references, "itertuples"):
         references = _filled_cells(references)
     outputs, rows = _listed("predictions", predictions), _listed("references", references)
+    refuse_file_names(rows, "Give the lines of the files, or use the command seqlab score.")
     if len(outputs) != len(rows):
         raise InputError(
             f"Got {counted(len(outputs), 'prediction')} but references for {counted(len(rows), 'row')}. "
