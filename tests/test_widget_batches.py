@@ -96,7 +96,10 @@ def test_dropped_and_truncated_rows_are_all_listed(task):
 def test_the_static_view_has_rows_histograms_and_dropped_rows(task):
     static = Markup(sl.BatchViewer(task)._repr_mimebundle_()["text/html"])
     assert "Row 1 ·" in static.text and "empty target" in static.text
-    assert [tag["alt"] for name, tag in static.tags if name == "img"] == ["Histograms of length"]
+    assert [tag["alt"] for name, tag in static.tags if name == "img"] == [
+        "Length of the source",
+        "Length of the target",
+    ]
 
 
 def test_the_histogram_holds_every_row_and_parts_them_at_the_limit():

@@ -136,7 +136,7 @@ def test_a_corpus_and_its_names_stay_text(tiny_folder):
     page.click("Extend")
     assert HOSTILE in page.text and "img" not in dict(page.markup.tags)
     static = Markup(page.widget._repr_mimebundle_()["text/html"])
-    assert [tag["alt"] for name, tag in static.tags if name == "img"] == ["A histogram of tokens a word"]
+    assert [tag["alt"] for name, tag in static.tags if name == "img"] == ["Tokens a word"]
     assert "0.0% → 100.0% come back whole" in static.text and "dollar sign" in static.text
 
 

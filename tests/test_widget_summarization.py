@@ -41,4 +41,4 @@ def test_the_panel_trains_on_the_explorers_schedule_and_shows_rouge(task, tmp_pa
     [question] = [part for part in visible_parts(panel) if type(part).__name__ == "Textarea"]
     question.value = "The cat drinks milk."
     page.click("Try")
-    assert f"Output {task.respond(question.value) or '(empty)'}" in page.text
+    assert f"from update 3 {task.respond(question.value) or '(empty)'}" in page.text

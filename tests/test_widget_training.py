@@ -219,7 +219,7 @@ def test_a_bad_setting_shows_its_remedy(new_task, tmp_path, label, typed, remedy
     named(panel, "Start").click()
     assert remedy in shown(panel)
     assert "<img" not in shown(panel)
-    assert (panel.run, offered(panel)) == (None, ["Start"])
+    assert (panel.run, offered(panel)) == (None, [] if label == "Folder" else ["Start"])
 
 
 def test_bad_arguments_are_refused_at_once(new_task, tmp_path):

@@ -156,7 +156,8 @@ class TrainingPanel(View):
             self._samples.show(samples_view(*self._state.samples))
             self._plot.show(run.plot() if run else None)
             self._update_copy()
-            self._next_plot = monotonic() + min(5.0, max(1.0, 30 * (monotonic() - started)))
+            pause = min(5.0, max(1.0, 30 * (monotonic() - started)))
+            self._next_plot = monotonic() + pause if self._state.training else 0.0
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         self._state.refresh()  # the folder may have changed since the panel was made
