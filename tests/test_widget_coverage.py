@@ -70,8 +70,9 @@ def test_extend_shows_before_and_after_and_hands_back_the_tokenizer(page, pairs)
     assert "20.0% → 100.0% come back whole" in page.text and "lost kept" in page.text
     assert sl.coverage(page.widget.tokenizer, pairs).round_trip_rate == 1
     assert f"Added {len(page.widget.tokenizer) - len(original)} tokens" in page.text
-    page.click("Extend")
-    assert "nothing to add" in page.text
+    whole = Driver(sl.CoverageExplorer(page.widget.tokenizer, pairs))
+    whole.click("Extend")
+    assert "nothing to add" in whole.text
     page.set("Tokenizer", page["Compare with"].value)
     assert page.widget.tokenizer is original and "20.0% come back whole" in page.text
 
