@@ -496,7 +496,7 @@ class TestCommand:
         command = ["audit", "train.csv", "--src-lang", "en", "--tgt-lang", "yo", "--test", "test.csv"]
         command += ["--keep", "length-ratio", "--findings", "found.csv", "--output", *outputs]
         assert main(command) == 0
-        assert "line 11 (as in line 4)" in capsys.readouterr().out
+        assert "train.csv, line 11 (as in train.csv, line 4)" in capsys.readouterr().out
         expected = sl.audit(dirty[0], test=dirty[1], keep="length ratio")
         assert pairs_of(sl.read_parallel(*outputs, **LANGUAGES)) == pairs_of(expected.clean())
         assert len(pd.read_csv("found.csv")) == sum(expected.counts.values())

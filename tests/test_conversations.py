@@ -67,7 +67,8 @@ def test_a_layout_in_every_container(row, layout, tmp_path, capsys):
         sources.append(Dataset.from_list([row, row]))
     for source in sources:
         dataset = sl.read_conversations(source)
-        assert (list(dataset["messages"]), list(dataset["line"])) == ([HI, HI], [1, 2])
+        lines = [2, 3 + json.dumps(row, indent=1).count("\n")] if source is sources[1] else [1, 2]
+        assert (list(dataset["messages"]), list(dataset["line"])) == ([HI, HI], lines)
         assert f"read 2 conversations as {layout}." in capsys.readouterr().err
 
 

@@ -153,7 +153,7 @@ REFUSED = {
     "cut.json": (json.dumps(RECORDS)[:-1], "cut short"),
     "comma.json": (json.dumps(RECORDS).replace("},", "}"), "comma"),
     "twice.jsonl": ('{"en": "a", "yo": "b", "yo": "c"}', "'yo' twice"),
-    "list.jsonl": ('{"en": "a", "yo": ["b", "c"]}', "row 1, holds"),
+    "list.jsonl": ('{"en": "a", "yo": ["b", "c"]}', "line 1, holds"),
     "surrogate.jsonl": ('{"en": "a", "yo": "\\ud800"}', "surrogate"),
     "strings.jsonl": ('"a"\n', "must be a dict"),
     "sheet.xlsx": ("PK", "as CSV"),
@@ -188,7 +188,7 @@ class TestFiles:
         assert "too few cells in 1 row" in notices()
         assert "skipped 1 line above the header: ['Title']" in notices()
         assert line_numbers(saved("a.jsonl", CLEAN["windows.jsonl"])) == [1, 3]
-        assert line_numbers(saved("a.json", CLEAN["array.json"])) == [1, 2]
+        assert line_numbers(saved("a.json", CLEAN["array.json"])) == [2, 6]
 
     def test_json_numbers_and_gaps(self, saved, notices):
         path = saved("a.jsonl", '{"en": 1.50}\n{"en": null, "yo": "null"}\n{"en": NaN, "yo": 1e3}')

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import regex
 import torch
-from tqdm.auto import tqdm
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..arrays import Ints
 from ..batching.batch import Side, input_side
+from ..display.progress_bars import progress_bar
 from ..errors import InputError, require_whole_number, unknown_name
 from .batch_size import pieces_for, texts_that_fit
 from .ctranslate2 import ExportedModel
@@ -202,7 +202,7 @@ class Generator:
 
 def progress_bar(total: int | None, show: bool = True) -> Any:
     """A bar that appears only if the work is slow."""
-    return tqdm(total=total, unit="text", delay=5, leave=False, disable=not show)
+    return progress_bar(total=total, unit="text", delay=5, disable=not show)
 
 
 def generate(

@@ -11,10 +11,10 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ..corpora.formats.chat_messages import Conversation
+from ..display.progress_bars import progress_bar
 from ..errors import InputError
 from .batch_size import pieces_for, texts_that_fit
 from .chat_format import ChatFormat
@@ -80,7 +80,7 @@ def write_replies(
     order = sorted(prompts, key=lambda row: -len(prompts[row]))
     written: dict[int, Written] = {}
     pieces = pieces_for(model, batch_size, on_a_cpu=16)
-    with tqdm(total=len(order), unit="reply", delay=5, leave=False, disable=not show_progress) as bar:
+    with progress_bar(total=len(order), unit="reply", delay=5, disable=not show_progress) as bar:
         while (start := len(written)) < len(order):
             longest = len(prompts[order[start]])
             if most and longest >= most:

@@ -17,12 +17,12 @@ from uuid import uuid4
 import numpy as np
 from datasets.fingerprint import get_temporary_cache_files_directory
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ..corpora.documents import Document, stream_documents
 from ..corpora.paths import FilePath
 from ..corpora.sources import Source, source_name
+from ..display.progress_bars import progress_bar
 from ..errors import InputError
 from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted, notify
@@ -90,7 +90,7 @@ def encode_in_parts(
 ) -> Iterator[Documents]:
     """The ids of `documents`, in their order."""
     part, size = [], 0
-    for document in tqdm(documents, "Tokenizing", unit="row", delay=3, leave=False):
+    for document in progress_bar(documents, "Tokenizing", unit="row", delay=3):
         part.append(document)
         size += len(document.text) + 100
         if size > _PART_CHARACTERS:

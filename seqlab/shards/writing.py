@@ -21,13 +21,14 @@ from typing import Any, NamedTuple
 import loky
 import numpy as np
 from filelock import FileLock, Timeout
-from tqdm.auto import tqdm
+from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from ..arrays import Ints
 from ..corpora.documents import Document, stream_documents
 from ..corpora.sources import Source
+from ..display.progress_bars import progress_bar
 from ..errors import InputError, require_whole_number
 from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted, notify
@@ -292,7 +293,9 @@ def write_shards(
                 yield _Job(write_part, arguments, parts[-1].with_suffix(".json"), len(texts))
 
         bars = {"delay": 3, "leave": False, "unit_scale": True}
-        if found := _run(executor, part_jobs(), workers, tqdm(desc="Tokenizing", unit=" documents", **bars)):
+        if found := _run(
+            executor, part_jobs(), workers, progress_bar(desc="Tokenizing", unit=" documents", **bars)
+        ):
             notify(
                 f"Continued an earlier job, which had finished {found:,} of {counted(len(parts), 'part')}."
             )
@@ -308,7 +311,9 @@ def write_shards(
                 files[each.done_if.name] = each.size
                 yield each
 
-        _run(executor, shard_jobs(), workers, tqdm(desc="Balancing", total=rows, unit=" rows", **bars))
+        _run(
+            executor, shard_jobs(), workers, progress_bar(desc="Balancing", total=rows, unit=" rows", **bars)
+        )
         pieces, name = vocabulary_pieces(loaded), Path(loaded.name_or_path).name or type(loaded).__name__
         manifest = {"kind": "seqlab shards", "format": FORMAT, "digest": digest, "options": asdict(recipe)}
         manifest |= {"vocabulary": {"name": name, "size": len(pieces), "digest": vocabulary_digest(pieces)}}

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from datasets import Dataset
-from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ..arrays import Ints
 from ..batching.rows import RowWriter, TokenRows, truncate
 from ..corpora.addresses import AddressBook
 from ..corpora.origins import addressed_rows
+from ..display.progress_bars import progress_bar
 from ..errors import InputError
 from ..text.preparation import prepare_text
 from ..training.report import DroppedRow, Report, TruncatedRow
@@ -88,7 +88,7 @@ def encode_pairs(
             raise InputError(f"A {side} of {limit} tokens has no room for text. Allow more than {frame}.")
     writers, lengths = {side: RowWriter() for side in limits}, {side: array("q") for side in limits}
     rows, lines = array("q"), array("q")
-    usable = _usable(tqdm(pairs, "Tokenizing", unit="row", delay=3, leave=False), report)
+    usable = _usable(progress_bar(pairs, "Tokenizing", unit="row", delay=3), report)
     while chunk := list(islice(usable, _CHUNK)):
         rows.extend(row for row, _ in chunk)
         lines.extend(book.code(pair.line) if book else pair.line for _, pair in chunk)

@@ -15,11 +15,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 from xxhash import xxh3_64_intdigest
 
 from .characters import ESCAPED, GARBLED, hidden_characters, mended, script_of, wording
 from ..sides import Sides
+from ...display.progress_bars import progress_bar
 
 # %% ../../../nbs/corpora/audit/measures.ipynb #66b5505b
 Array: TypeAlias = NDArray[Any]
@@ -131,7 +131,7 @@ def measure(sides: Sides) -> list[Measures]:
     count, are_pairs = len(sides.dataset), sides.kind == "pairs"
     contrast = _contrast(sides) if are_pairs else None
     measures = [Measures(count, contrast, tabs=are_pairs) for _ in sides.names]
-    with tqdm(desc="Measuring", total=count, unit="row", delay=3, leave=False) as progress:
+    with progress_bar(desc="Measuring", total=count, unit="row", delay=3) as progress:
         for table in sides.tables():
             for each, texts in zip(measures, sides.texts(table), strict=True):
                 each.add(texts)

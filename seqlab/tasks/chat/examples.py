@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from tqdm.auto import tqdm
 from xxhash import xxh3_128
 
 from ... import __version__
@@ -28,6 +27,7 @@ from ...corpora.conversations import UNNAMED, stored_rows, unstored
 from ...corpora.formats.chat_messages import Conversation
 from ...corpora.origins import book_of
 from ...display.html import visible
+from ...display.progress_bars import progress_bar
 from ...errors import InputError
 from ...inference.chat_format import ChatFormat
 from ...notices import counted
@@ -141,7 +141,7 @@ class _Preparation:
 
     def run(self, conversations: Dataset, writer: RowWriter) -> dict[str, Any]:
         title, done = f"Preparing {self._corpus} rows", 0
-        with tqdm(total=len(conversations), desc=title, unit="row", delay=2, leave=False) as bar:
+        with progress_bar(total=len(conversations), desc=title, unit="row", delay=2) as bar:
             for stored in stored_rows(conversations):
                 writer.extend(self._tagged([unstored(row) for row in stored], done))
                 done += len(stored)

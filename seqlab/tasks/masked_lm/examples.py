@@ -12,7 +12,6 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from datasets import Dataset
-from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 from xxhash import xxh3_64
 
@@ -20,6 +19,7 @@ from ...arrays import Ints
 from ...batching.sampler import plan_epoch
 from ...corpora.addresses import AddressBook
 from ...corpora.documents import Document, stream_documents
+from ...display.progress_bars import progress_bar
 from ...errors import InputError
 from ...notices import counted
 from ...objectives.next_sentence import sentence_pairs, too_few_true_pairs
@@ -68,9 +68,7 @@ class DocumentRows:
         self.report = Report(read=len(corpus), limits={"text": max_length})
         self._tokens, self._max_length, self._book = tokens, max_length, book
         self._latest = _Latest[tuple[Passages, list[Ints]]]()
-        documents = tqdm(
-            stream_documents(corpus), "Tokenizing", len(corpus), unit="row", delay=3, leave=False
-        )
+        documents = progress_bar(stream_documents(corpus), "Tokenizing", len(corpus), unit="row", delay=3)
         coded = (Document(each.text, book.code(each.line)) for each in documents)
         self._documents = encode_documents(coded, tokenizer, self._drop, sentences=pairs)
         if not self.report.kept:
