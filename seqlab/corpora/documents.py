@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 from datasets import Dataset
 
-from .addresses import IN_MEMORY, in_file, numbered
+from .addresses import in_file
 from .books import chosen_rows
 from .columns import Row, TextColumn, excerpt
 from .formats.aligned import RANGE
@@ -197,7 +197,7 @@ def _documents(source: Source, by: str, column: TextColumn, reading: Reading) ->
         )
     if isinstance(first, str) and first.strip("./") and os.path.exists(first):  # noqa: PTH110 (Path raises on a long text)
         raise InputError(f"{first!r} is a path, but strings in a list are text. Make each a pathlib.Path.")
-    return (_document(item, source_name(source), row) for row, item in numbered(items, IN_MEMORY))
+    return (_document(item, source_name(source), row) for row, item in enumerate(items, 1))
 
 
 def stream_documents(

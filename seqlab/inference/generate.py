@@ -21,7 +21,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..arrays import Ints
 from ..batching.batch import Side, input_side
-from ..display.progress_bars import progress_bar
+from ..display import progress_bars
 from ..errors import InputError, require_whole_number, unknown_name
 from .batch_size import pieces_for, texts_that_fit
 from .ctranslate2 import ExportedModel
@@ -202,7 +202,7 @@ class Generator:
 
 def progress_bar(total: int | None, show: bool = True) -> Any:
     """A bar that appears only if the work is slow."""
-    return progress_bar(total=total, unit="text", delay=5, disable=not show)
+    return progress_bars.progress_bar(total=total, unit="text", delay=5, disable=not show)
 
 
 def generate(

@@ -292,7 +292,7 @@ def write_shards(
                 arguments = parts[-1], number, texts, recipe, vocabulary
                 yield _Job(write_part, arguments, parts[-1].with_suffix(".json"), len(texts))
 
-        bars = {"delay": 3, "leave": False, "unit_scale": True}
+        bars = {"delay": 3, "unit_scale": True}
         if found := _run(
             executor, part_jobs(), workers, progress_bar(desc="Tokenizing", unit=" documents", **bars)
         ):
