@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 from tiny_chat import CHATML, chat, counting, examples, taught, tiny_chat_task, tiny_model, tiny_tokenizer
-from tqdm.auto import tqdm
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from widget_driver import HOSTILE, Driver, visible_parts
 
@@ -54,7 +54,7 @@ def test_useless_rows_are_counted():
 
 
 def test_images_are_refused(data):
-    with pytest.raises(sl.InputError, match=r"(?s)Row 1 .* has an image.*\nuser: <image>"):
+    with pytest.raises(sl.InputError, match=r"(?s)image.json, line 2, .* has an image.*\nuser: <image>"):
         tiny_chat_task(data / "chat/llava_single_image.json")
     report = tiny_chat_task(data / "chat/llava_single_image.json", drop_refused=True).report
     assert report.kept == 2 and list(report.dropped.values()) == [2]
@@ -104,7 +104,7 @@ def test_preparing_shows_progress(monkeypatch, capsys):
         def __init__(self, **options):
             super().__init__(**options | {"delay": 0, "mininterval": 0})
 
-    monkeypatch.setattr(chat_rows, "tqdm", AtOnce)
+    monkeypatch.setattr(chat_rows, "progress_bar", AtOnce)
     tiny_chat_task(counting(600))
     assert "500/600" in capsys.readouterr().err
 
@@ -189,7 +189,7 @@ def test_the_panel_shows_replies_and_answers_a_typed_prompt(tmp_path):
     [question] = [part for part in visible_parts(panel) if type(part).__name__ == "Textarea"]
     question.value = "Count to two"
     page.click("Try")
-    assert page.text.endswith("Output one two")
+    assert page.text.endswith("from update 60 one two")
 
 
 def test_the_command_line_trains_and_replies(tmp_path, capsys):

@@ -175,7 +175,7 @@ def test_a_named_template_suits_a_base_model(name):
 )
 def test_uncertain_labels_are_refused_with_the_row(template, messages, reason):
     with pytest.raises(
-        sl.InputError, match=rf"Row 1 .*{reason}.*\n{messages[0]['role']}: {messages[0]['content']}"
+        sl.InputError, match=rf"line 1, .*{reason}.*\n{messages[0]['role']}: {messages[0]['content']}"
     ):
         tiny_chat_task([messages], tokenizer=tiny_tokenizer(template))
 

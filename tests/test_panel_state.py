@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from five_jobs import build
 from tiny_models import PAIRS
 
 import seqlab as sl
@@ -31,11 +32,11 @@ def figure_of(model):
 
 @pytest.fixture
 def new_task(tiny_folder):
-    def build(pairs=PAIRS, **options):
+    def make(pairs=PAIRS, **options):
         languages = {"src_lang": "en", "tgt_lang": "de", "generation": {"max_new_tokens": 3}}
         return Telling(tiny_folder("t5"), pairs, **languages, **options)
 
-    return build
+    return make
 
 
 def state_of(task, folder, **options):
@@ -158,6 +159,17 @@ def test_try_uses_the_weights_of_the_run_on_show(new_task, tmp_path):
     shutil.rmtree(tmp_path / "a" / "checkpoints")
     assert answer(state) == saved
     assert state.actions == {"Try"} and "checkpoints are gone" in state.advice
+
+
+@pytest.mark.parametrize("job", ["summarization", "masked_lm", "denoising", "chat"])
+def test_a_rebuilt_task_of_any_job_answers_as_the_trained_one(folders, tmp_path, job):
+    text = {"masked_lm": "The [MASK] sleeps.", "denoising": "The <extra_id_0> sleeps."}.get(
+        job, "Count to two"
+    )
+    sl.train(trained := build(job, folders), tmp_path, steps=1, lr=0.1, batch_tokens=100)
+    (state := state_of(build(job, folders), tmp_path)).ask(text)
+    assert (state.reply.problem, state.reply.text) == ("", trained.respond(text))
+    assert not any("differs" in notice for notice in state.reply.notices)
 
 
 def test_try_loads_no_second_model_straight_after_training(new_task, tmp_path):
