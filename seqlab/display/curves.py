@@ -47,17 +47,17 @@ def _ceiling(series: Sequence[pd.Series]) -> float:
 
 def _cut_off(axes: Axes, ceiling: float) -> None:
     """Fit the y axis to the values up to `ceiling`, and mark where each line first goes higher."""
-    lines = [(line.get_color(), *np.asarray(line.get_xydata(), float).T) for line in axes.get_lines()]
-    values = np.concatenate([values for _, _, values in lines])
+    points = {line: np.asarray(line.get_xydata(), float) for line in axes.get_lines()}
+    values = np.concatenate([own[:, 1] for own in points.values()])
     if not (values > ceiling).any():
         return
     shown = values[values <= ceiling]
     low, high = (shown.min(), shown.max()) if len(shown) else (0, ceiling)
     margin = (high - low) or high
     axes.set_ylim(low - 0.05 * margin, top := high + 0.15 * margin)
-    for colour, steps, own in lines:
-        if len(above := steps[own > ceiling]):
-            axes.scatter(above[0], top, marker="^", color=colour, clip_on=False, zorder=3)
+    for line, own in points.items():
+        if len(above := own[own[:, 1] > ceiling]):
+            axes.scatter(above[0, 0], top, marker="^", color=line.get_color(), clip_on=False, zorder=3)
 
 
 def _name(name: str, log: pd.DataFrame, ceiling: float) -> str:
@@ -70,7 +70,7 @@ def _name(name: str, log: pd.DataFrame, ceiling: float) -> str:
     return f"{name} (loss {'; '.join(remarks)})" if remarks else name
 
 # %% ../../nbs/display/curves.ipynb #531070eb
-_PANEL_INCHES = 2.5
+_PANEL_INCHES = 2.45  # two fit side by side in a narrow window
 _RATES_ON_ONE_SCALE = 30  # the largest ratio of peaks at which the lowest curve can still be seen
 
 

@@ -10,7 +10,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 from io import BytesIO
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -181,7 +181,7 @@ def label(axes: Axes, *, title: str = "", x: str = "", y: str = "", legend: bool
     assert isinstance(plot, Plot)
     # The title starts above the numbers of the y axis, which leaves it nearly the panel's whole width.
     room, start = plot.get_figwidth() / len(plot.axes) - 0.25, 0.2 - _LEFT
-    look = {"color": INK, "fontsize": 10, "fontweight": "bold", "parse_math": False}
+    look: dict[str, Any] = {"color": INK, "fontsize": 10, "fontweight": "bold", "parse_math": False}
     axes.set_title(_fitted(title, room), loc="left", x=start / (room + 0.25 - _LEFT - _RIGHT), y=1.02, **look)
     axes.set_xlabel(x, color=INK, fontsize=9, parse_math=False)
     axes.set_ylabel(y, color=INK, fontsize=9, parse_math=False)

@@ -6,7 +6,7 @@
 __all__ = ['HtmlArea', 'PlotArea', 'control', 'button', 'row', 'show_if', 'heading', 'callout', 'View']
 
 # %% ../../nbs/widgets/base.ipynb #54b5fb60
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
 from typing import Any
@@ -135,7 +135,7 @@ class View(ipw.VBox):
         if self._hides_copy is None:
             style = f"<style>.{self._copy_id}{{display:none}}</style>"
             self._hides_copy = ipw.HTML(style, layout={"display": "none"})
-            self.children = [*self.children, self._hides_copy]
+            self.children: Sequence[ipw.Widget] = [*self.children, self._hides_copy]
         bundle = self._repr_mimebundle_()
         copy = self._copy(bundle.pop("text/html"))
         display(bundle, raw=True)
