@@ -57,7 +57,11 @@ Item = TypeVar("Item")
 
 def numbered(items: Iterable[Item], origin: Origin) -> Iterator[tuple[int, Item]]:
     """Each of the `items` after its address in `origin`."""
-    return ((Address(number, origin), item) for number, item in enumerate(items, 1))
+    new = int.__new__  # this runs for every line of a corpus, and calling the class takes twice as long
+    for number, item in enumerate(items, 1):
+        address = new(Address, number)
+        address.origin = origin
+        yield address, item
 
 # %% ../../nbs/corpora/addresses.ipynb #dbf625e8
 def _in_words(origin: Origin, numbers: Sequence[int], name: str, folders: bool) -> str:
