@@ -70,8 +70,9 @@ def test_extend_shows_before_and_after_and_hands_back_the_tokenizer(page, pairs)
     assert "20.0% → 100.0% come back whole" in page.text and "lost kept" in page.text
     assert sl.coverage(page.widget.tokenizer, pairs).round_trip_rate == 1
     assert f"Added {len(page.widget.tokenizer) - len(original)} tokens" in page.text
-    page.click("Extend")
-    assert "nothing to add" in page.text
+    whole = Driver(sl.CoverageExplorer(page.widget.tokenizer, pairs))
+    whole.click("Extend")
+    assert "nothing to add" in whole.text
     page.set("Tokenizer", page["Compare with"].value)
     assert page.widget.tokenizer is original and "20.0% come back whole" in page.text
 
@@ -136,7 +137,7 @@ def test_a_corpus_and_its_names_stay_text(tiny_folder):
     page.click("Extend")
     assert HOSTILE in page.text and "img" not in dict(page.markup.tags)
     static = Markup(page.widget._repr_mimebundle_()["text/html"])
-    assert [tag["alt"] for name, tag in static.tags if name == "img"] == ["A histogram of tokens a word"]
+    assert [tag["alt"] for name, tag in static.tags if name == "img"] == ["Tokens a word"]
     assert "0.0% → 100.0% come back whole" in static.text and "dollar sign" in static.text
 
 

@@ -15,7 +15,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ..corpora.documents import Document, stream_documents
@@ -24,6 +23,7 @@ from ..corpora.sources import Source, source_name
 from ..disk.errors import writing, writing_temporary
 from ..disk.replacing import new_file
 from ..disk.scratch import Lease
+from ..display.progress_bars import progress_bar
 from ..errors import InputError
 from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted, notify
@@ -87,7 +87,7 @@ def encode_in_parts(
 ) -> Iterator[Documents]:
     """The ids of `documents`, in their order."""
     part, size = [], 0
-    for document in tqdm(documents, "Tokenizing", unit="row", delay=3, leave=False):
+    for document in progress_bar(documents, "Tokenizing", unit="row", delay=3):
         part.append(document)
         size += len(document.text) + 100
         if size > _PART_CHARACTERS:
