@@ -1,4 +1,4 @@
-"""Take real screenshots of the four widgets in JupyterLab.
+"""Take real screenshots of the five widgets in JupyterLab.
 
 With no argument, write the README's pictures to docs/images. That trains t5-small for some minutes,
 or fewer with --resume RUN, a run of the translation tutorial that was stopped before update 100.
@@ -44,6 +44,17 @@ lines = open({file!r}, encoding="utf-8").read().splitlines()
 pairs = [(line, line) for line in lines]
 options = dict(src_lang="en", tgt_lang="de", max_length=96, generation=dict(max_new_tokens=24))
 task = sl.Translation(model, pairs, valid=pairs[:4], **options)
+"""
+OUTPUTS = """
+import random, regex, seqlab as sl
+
+def damaged(text, seed):  # a made-up system, which drops some words and some marks
+    chance = random.Random(text + str(seed))
+    words = [word for word in text.split() if chance.random() > 0.1 * seed]
+    return " ".join(regex.sub(r"\\p{{M}}", "", word) if chance.random() < 0.3 else word for word in words)
+
+pairs = {pairs}
+results = [sl.evaluate([damaged(target, seed) for _, target in pairs], pairs) for seed in (1, 2)]
 """
 TEXTS = {"yoruba": "udhr/yor.txt", "nko": "extra/nqo.txt", "khmer": "udhr/khm.txt"}
 
@@ -94,11 +105,21 @@ def compared_schedules(notebook):
     return explorer
 
 
+def explored_outputs(notebook, pairs):
+    notebook.run(OUTPUTS.format(pairs=pairs))
+    explorer = show(notebook, "sl.OutputExplorer(*results, names=('ours', 'baseline'), train=pairs)")
+    explorer.get_by_label("Most often missed").select_option(index=0)
+    wait_for(explorer, "In training")
+    return explorer
+
+
 def for_readme(notebook, folder):
     notebook.run(DATES)
     save(extended_coverage(notebook, "pairs"), folder / "coverage.png")
     save(compared_schedules(notebook), folder / "schedules.png")
     save(show(notebook, "sl.BatchViewer(task)"), folder / "batches.png")
+    dates = "[tuple(pair.values()) for pair in dev['translation']]"
+    save(explored_outputs(notebook, dates), folder / "outputs.png")
     panel = show(notebook, "panel = sl.TrainingPanel(task, 'runs/dates'); panel.start(); panel")
     wait_for(panel, re.compile(r"Sample outputs at update 1\d\d"))
     try_model(panel, "Friday, March 8, 2024")
@@ -118,6 +139,7 @@ def for_review(notebook, folder, corpora):
         notebook.run(COPYING.format(file=str(file)))
         save_both(extended_coverage(notebook, "lines"), f"coverage-{language}")
         save_both(show(notebook, "sl.BatchViewer(task)"), f"batches-{language}")
+        save_both(explored_outputs(notebook, "pairs"), f"outputs-{language}")
         panel = show(notebook, f"sl.TrainingPanel(task, 'runs/{language}', steps=60, lr=0.01)")
         press(panel, "Start")
         wait_for(panel, "finished")

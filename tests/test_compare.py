@@ -2,6 +2,7 @@ import re
 from shutil import copytree
 
 import pytest
+from tiny_chat import counting, tiny_chat_task
 from tiny_models import PAIRS
 
 import seqlab as sl
@@ -55,11 +56,58 @@ def test_a_mixture_of_runs_is_shown_and_only_those_that_share_rows_are_tested(ru
     assert tests.p_value["sampled"] == 1
     assert comparison.scores.index.tolist() == list(runs)
     assert comparison.scores.chrf.notna().tolist() == [False] * 5 + [True]
-    assert "same rows: elsewhere, unvalidated, translation." in repr(comparison)
+    assert "same rows: elsewhere, translation." in repr(comparison)
+    assert "no validation outputs: unvalidated." in repr(comparison)
     panels = comparison.plot().axes
-    assert [axes.get_title("left") for axes in panels[3:]] == ["Validation mean-rouge", "Validation chrF++"]
+    assert [axes.get_title("left") for axes in panels[2:]] == ["Validation mean-rouge", "Validation chrF++"]
     assert len({axes.lines[-1].get_color() for axes in panels}) == 1
-    assert panels[0].lines[1].get_ydata().tolist() == runs["good"].history.loss.tolist()
+    alike = sl.compare([runs["sampled"], runs["poor"]]).plot().axes
+    assert alike[0].lines[1].get_ydata().tolist() == runs["poor"].history.loss.tolist()
+
+
+def test_chrf_is_named_wherever_it_is_shown(tiny_folder, tmp_path, said):
+    options = {"src_lang": "en", "tgt_lang": "de", "valid": PAIRS[:1], "generation": {"max_new_tokens": 2}}
+    run = sl.train(sl.Translation(tiny_folder("t5"), PAIRS, **options), tmp_path, steps=1)
+    comparison = sl.compare([run])
+    card = (run.model_dir / "README.md").read_text().split("---")[-1]
+    for shown in (said(), repr(run), run._repr_html_(), card, repr(comparison), comparison.to_csv()):
+        assert "chrF++" in shown and "chrf" not in re.sub(r'src="[^"]*"', "", shown)
+    assert "chrf" in run.metrics and "chrf" in comparison.scores
+
+
+def test_losses_over_different_vocabularies_are_not_set_side_by_side(tiny_folder, tmp_path, runs):
+    options = {"src_lang": "en", "tgt_lang": "de", "valid": PAIRS[:2], "scored_rows": 0}
+    whole, trimmed = (
+        sl.train(
+            sl.Translation(tiny_folder("bart"), PAIRS[:2], trim=trim, **options),
+            tmp_path / str(trim),
+            steps=1,
+        )
+        for trim in (False, True)
+    )
+    assert whole.task_description["vocabulary size"] > trimmed.task_description["vocabulary size"]
+    comparison = sl.compare([whole, trimmed])
+    assert list(comparison.scores) == ["status", "updates", "step", "bits_per_character"]
+    assert (
+        "different vocabularies" in repr(comparison) and "different vocabularies" in comparison.to_markdown()
+    )
+    titles = [axes.get_title("left") for axes in comparison.plot().axes]
+    assert titles == ["Learning rate", "Validation bits per character"]
+    assert {"loss", "train_loss", "accuracy"} < set(sl.compare([runs["poor"], runs["sampled"]]).scores)
+    assert "not validated on the same examples" in repr(sl.compare([runs["poor"], runs["elsewhere"]]))
+    assert "same examples" not in repr(sl.compare([runs["poor"], runs["sampled"]]))
+
+
+def test_two_chat_runs_are_tested_on_their_replies(tmp_path):
+    options = {"valid": counting(4), "generation": {"max_new_tokens": 4}}
+    poor, good = (
+        sl.train(tiny_chat_task(**options), tmp_path / name, steps=steps, lr=lr, eval_every=steps)
+        for name, steps, lr in [("poor", 1, 1e-6), ("good", 30, 1e-2)]
+    )
+    comparison = sl.compare([good, poor], baseline="poor")
+    [test] = comparison.significance.itertuples()
+    assert (test.run, test.metric, test.rows) == ("good", "mean-rouge", 4) and test.difference > 0
+    assert "Not tested" not in repr(comparison)
 
 
 def test_only_the_settings_that_differ_are_listed(runs):

@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 import string
 import subprocess
 import sys
@@ -12,12 +13,14 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
+from sentencepiece import SentencePieceTrainer
 
 from seqlab.errors import InputError
 from seqlab.metrics.rouge import rouge
 from seqlab.metrics.scores import Scores
 from seqlab.metrics.significance import paired_test, sentence_scores
 from seqlab.metrics.translation import translation_scores
+from seqlab.metrics.words import comparable, split_words, word_pattern
 
 REFERENCES = [f"the train leaves platform {number} at noon" for number in range(12)]
 POOR = [f"train goes from platform {number} at noon" for number in range(12)]
@@ -240,3 +243,83 @@ def test_lsum_needs_no_download(monkeypatch):
     for name in ("download", "sent_tokenize"):
         monkeypatch.setattr(f"nltk.{name}", lambda *_, **__: pytest.fail("this needs NLTK's data"))
     assert rouge(["Cats sleep. Dogs run."], ["Dogs run. Cats sleep."])["rougeLsum"] == 1
+
+
+def test_plain_chrf_ter_and_spbleu_are_sacrebleus(tmp_path, monkeypatch):
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(REFERENCES + POOR),
+        model_prefix=tmp_path / "pieces",
+        vocab_size=40,
+        minloglevel=2,
+    )
+    # sacrebleu reads FLORES-200's model from this file, and downloads nothing if it is there.
+    (tmp_path / "models").mkdir()
+    shutil.copy(tmp_path / "pieces.model", tmp_path / "models" / "flores200sacrebleuspm")
+    monkeypatch.setattr("sacrebleu.tokenizers.tokenizer_spm.SACREBLEU_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        "sacrebleu.tokenizers.tokenizer_spm.download_file", lambda *_: pytest.fail("a download")
+    )
+    both = [REFERENCES, GOOD]
+    scores = translation_scores(
+        POOR, zip(*both, strict=True), word_order=0, ter=True, spm_model=tmp_path / "pieces.model"
+    )
+    assert scores == {
+        "chrf": sacrebleu.corpus_chrf(POOR, both).score,
+        "bleu": sacrebleu.corpus_bleu(POOR, both).score,
+        "spbleu": sacrebleu.corpus_bleu(POOR, both, tokenize="flores200").score,
+        "ter": sacrebleu.corpus_ter(POOR, both).score,
+    }
+    assert len(set(scores.values())) == 4 and "tok:spm-" in scores.signatures["spbleu"]
+    with pytest.raises(InputError, match="as a SentencePiece model"):
+        translation_scores(POOR, REFERENCES, spm_model=tmp_path / "pieces.vocab")
+
+
+def test_chrf_is_shown_as_what_it_is():
+    assert str(translation_scores(POOR, REFERENCES)).splitlines()[1].split()[:2] == ["chrF++", "chrf"]
+    assert str(translation_scores(POOR, REFERENCES, word_order=0)).splitlines()[1].split()[:2] == [
+        "chrF",
+        "chrf",
+    ]
+    assert "chrF++" in repr(paired_test("chrf", POOR, GOOD, REFERENCES, trials=1))
+
+
+def test_chinese_gets_sacrebleus_own_tokenizer():
+    references, outputs = (
+        ["猫在 Tom 的垫子上睡觉。", "今天天气很好"],
+        ["猫在 Tom 的床上睡觉。", "今天天气不好"],
+    )
+    scores = translation_scores(outputs, references, ter=True)
+    assert 0 < scores["bleu"] == sacrebleu.BLEU(trg_lang="zh").corpus_score(outputs, [references]).score
+    assert scores["ter"] < 30
+    assert sentence_scores("bleu", references, references) == pytest.approx([100, 100])
+    assert translation_scores(references, references, tokenize="13a")["bleu"] == 0
+
+
+def test_perfect_output_has_a_bleu_of_100_in_every_script(data):
+    tokenizers = {}
+    for path in (data / "scripts/udhr").iterdir():
+        lines = [max(path.read_text("utf-8").splitlines()[:20], key=len)[:150]]
+        scores = translation_scores(lines, lines)
+        assert scores["bleu"] == pytest.approx(100), path.name
+        tokenizers[path.stem] = scores.signatures["bleu"].split("tok:")[1].split("|")[0]
+    unusual = {name for name, tokenizer in tokenizers.items() if tokenizer != "13a"} - {"kor"}
+    assert unusual == {"cmn_hans", "cmn_hant", "jpn", "tha", "lao", "khm", "mya", "bod"}
+    assert tokenizers["cmn_hant"] == "zh" != tokenizers["jpn"]
+
+
+def test_rouge_can_take_the_mean_of_reference_columns():
+    columns = pd.DataFrame({"first": ["a b c d", "a b"], "second": ["a b x y", None]})
+    best, mean = (rouge(["a b c d", "a b"], columns, combine=how) for how in ("best", "mean"))
+    assert (best.per_pair["rouge1"], mean.per_pair["rouge1"]) == ([1, 1], [0.75, 1])
+    assert "refs:mean" in mean.signatures["rouge1"] and "refs:mean" not in best.signatures["rouge1"]
+    with pytest.raises(InputError, match="Did you mean 'mean'"):
+        rouge(["a"], ["a"], combine="means")
+
+
+@given(
+    st.lists(st.sampled_from(["cat", "Cats", "cat́", "猫", "ไม่", "ไม", " ", ".", "3", "ọ̀", "ọ"]), max_size=8)
+)
+def test_a_pattern_finds_just_the_words_that_splitting_does(parts):
+    text = "".join(parts)
+    for word in ("cat", "猫", "ม่", "ม", "ọ", "ọ̀", "3"):
+        assert bool(word_pattern(word).search(comparable(text))) == (word in split_words(text))

@@ -94,7 +94,7 @@ _USED_BY = {"tokenize": ("bleu",), "spm_model": ("spbleu",), "stem": ROUGE_NAMES
 
 
 def _chosen_metrics(job: Job, metrics: Metrics, scoring: Mapping[str, Any]) -> dict[str, Any]:
-    reserved = [BITS, *COLUMNS, "line", "source", "references", "rows"]
+    reserved = [BITS, *COLUMNS, "line", "address", "source", "references", "rows"]
     chosen = named_metrics([*job.metrics, *["spbleu"] * ("spm_model" in scoring)]) | named_metrics(
         metrics, reserved
     )

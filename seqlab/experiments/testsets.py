@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Examples', 'Example', 'sides_of', 'are_aligned_files', 'translation_examples', 'summary_examples', 'chat_examples',
-           'document_examples', 'TestSet', 'Results', 'read_test_set']
+           'document_examples', 'TestSet', 'Results', 'addresses_of', 'read_test_set']
 
 # %% ../../nbs/experiments/testsets.ipynb #94e79896
 import os
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from datasets import Dataset
 
+from ..corpora.addresses import address_text
 from ..corpora.columns import folded
 from seqlab.corpora.conversations import (
     as_conversations,
@@ -30,6 +31,7 @@ from ..corpora.documents import read_documents, read_texts
 from ..corpora.fields import LABELS, WEIGHTS
 from ..corpora.formats.base import Reading
 from ..corpora.formats.chat_messages import as_json
+from ..corpora.origins import addressed_rows
 from ..corpora.parallel import read_parallel
 from ..corpora.provenance import reader_call
 from ..corpora.records import cell_text, is_list, records_in_memory
@@ -201,6 +203,12 @@ class Results:
     notes: list[str] = field(default_factory=list)
 
 
+def addresses_of(corpus: Dataset) -> list[str]:
+    """Where each example stands in the user's files, such as "test.tsv, line 12"."""
+    places = corpus.select_columns([name for name in ("line", "file") if name in corpus.features])
+    return [address_text(row["line"], folders=False) for rows in addressed_rows(places) for row in rows]
+
+
 def _name(test: Any) -> str:
     if call := reader_call(test):
         test = call.arguments.get("target", call.arguments["source"])
@@ -224,6 +232,7 @@ def read_test_set(
     corpus, examples = read(test, **options)
     places = [name for name in ("line", "file", "ref") if name in corpus.features and any(corpus[name])]
     rows = pd.DataFrame(corpus.select_columns(places).to_dict())
+    rows["address"] = addresses_of(corpus)
     rows["source"] = [_composed(each.source) for each in examples]
     rows["references"] = [[_composed(text) for text in each.references] for each in examples]
     columns = _other_columns(records, rows)
@@ -243,9 +252,9 @@ def _with_references(test: TestSet) -> TestSet:
     is_kept = test.rows["references"].map(bool)
     if not is_kept.any():
         raise InputError(f"No example of {test.name} has a reference, so there is nothing to score against.")
-    if len(lines := test.rows["line"][~is_kept]):
+    if len(lines := test.rows["address"][~is_kept]):
         left_out = counted(len(lines), "example")
-        test.notes.append(f"Left out {left_out} with no reference in text (first, line {lines.iloc[0]}).")
+        test.notes.append(f"Left out {left_out} with no reference in text (the first is {lines.iloc[0]}).")
     test.rows = test.rows[is_kept]
     test.examples = [test.examples[place] for place in test.rows.index]
     return test

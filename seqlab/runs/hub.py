@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
 
 from ..errors import InputError
 from ..metrics.scores import Scores
@@ -58,6 +59,12 @@ def push_model(
         raise InputError(f"There is no model in {folder} to upload. Train the run first.")
     if not all(isinstance(each, Mapping) for each in (scores or {}).values()):
         raise InputError('scores= names each test set, as in scores={"MAFAND test": result.scores}.')
+    try:
+        validate_repo_id(repo_id)
+    except HFValidationError as error:
+        raise InputError(
+            f'{repo_id!r} is not a name for the Hub, such as "your-name/model". {error}'
+        ) from None
     api, files = HfApi(token=token, library_name="seqlab"), _files_to_send(folder)
     card = (folder / "README.md").read_text(encoding="utf-8") if "README.md" in files else ""
     try:

@@ -18,7 +18,7 @@ import pandas as pd
 from ..errors import InputError
 from ..experiments.evaluation import Evaluation
 from ..experiments.jobs import named_job
-from ..experiments.testsets import Example, sides_of
+from ..experiments.testsets import Example, addresses_of, sides_of
 from ..metrics.words import comparable, split_words, word_pattern
 
 # %% ../../nbs/widgets/output_search.ipynb #16de2519
@@ -106,15 +106,8 @@ class TrainingExamples:
         train = _corpus_of_run(evaluation, tuple(languages.values())) if train is None else train
         are_named = all(languages.values()) and set(sides_of(train)) <= set(languages.values())
         corpus, examples = named_job(evaluation.job).examples(train, **languages if are_named else {})
-        places = corpus.select_columns(
-            [name for name in ("file", "line") if name in corpus.features]
-        ).to_list()
-        self._examples = [
-            TrainingExample(
-                f"{Path(place.get('file') or '').name} line {place['line']:,}".strip(), *_sides(each)
-            )
-            for place, each in zip(places, examples, strict=True)
-        ]
+        placed = zip(addresses_of(corpus), examples, strict=True)
+        self._examples = [TrainingExample(address, *_sides(each)) for address, each in placed]
         self._index = TextIndex([f"{each.source}\n{each.target}" for each in self._examples])
 
     def __len__(self) -> int:

@@ -48,8 +48,8 @@ def example_block(
             ("reference", marked_text(marked[chosen][0] if number == closest else unmarked(text), MISSING))
         )
     lines += [(_output_label(name, rows[name], metric), marked_text(marked[name][1], EXTRA)) for name in rows]
-    heading = [row[name] for name in ("file", "ref") if isinstance(row.get(name), str) and row[name]]
-    heading += [f"line {row['line']:,}", *([] if gain is None or gain != gain else [f"gain {gain:+.3g}"])]
+    heading = [row["address"], *([row["ref"]] if row.get("ref") else [])]
+    heading += [] if gain is None or gain != gain else [f"gain {gain:+.3g}"]
     return _block(heading, lines)
 
 

@@ -116,6 +116,32 @@ def test_a_slider_previews_other_noise(notebook):
     expect_a_new_picture(output, before)
 
 
+OUTPUTS = """
+test = [("Rain is coming", "Òjò ń bọ̀"), ("Thank you", "Ẹ ṣé"), ("Peace", "NKo ߖߐ߲ߛߊ ߦߋ߫ ߊ߲")]
+ours, other = sl.evaluate(["Òjó bọ̀", "Ẹ ṣé", "NKo ߖߐ߲ߛߊ ߦߋ߫"], test), sl.evaluate(["Òjò ń bọ̀", "E", ""], test)
+sl.OutputExplorer(ours, other, names=("ours", "other"), train=[("It rains", "Òjò ń rọ̀")])
+"""
+
+
+def test_outputs_are_sorted_filtered_and_traced_to_training(notebook):
+    output = notebook.run(OUTPUTS).locator(".jupyter-widgets").first
+    examples = output.get_by_role("list").last.get_by_role("listitem")
+    expect(examples).to_have_count(3)
+    expect(examples.first.locator("mark")).to_have_text(["ò", "ń", "ó"])
+    output.get_by_label("Sort by").select_option(label="largest gain")
+    expect(examples.first).to_contain_text("Thank you")
+    peace = examples.filter(has_text="Peace")
+    expect(peace.get_by_text("ߖߐ߲ߛߊ").first).to_have_css("direction", "rtl")
+    missed = output.get_by_label("Most often missed")
+    missed.select_option(index=0)
+    expect(examples).to_have_count(1)
+    expect(output).to_contain_text("In training: 1 of 1 example")
+    expect(output).to_contain_text("It rains")
+    output.get_by_label("Word", exact=True).fill("")
+    output.get_by_label("Word", exact=True).press("Enter")
+    expect(figure(output, "outputs shown")).to_have_text("3 of 3")
+
+
 def test_start_stop_and_resume_complete_a_run(notebook):
     output = live(
         notebook.run(
@@ -196,8 +222,9 @@ def test_plain_train_draws_live_and_an_interrupt_stops_it_cleanly(notebook):
         f"sl.CoverageExplorer(model, {{{HOSTILE!r}: [{HOSTILE!r}], 'other': ['Good morning.']}})",
         f"sl.BatchViewer(sl.Translation(model, [*PAIRS, ({HOSTILE!r}, '')], **languages))",
         "panel = sl.TrainingPanel(task, 'hostile', steps=1, **small); panel.start(); panel.wait(); panel",
+        f"sl.OutputExplorer(sl.evaluate([{HOSTILE!r}], [({HOSTILE!r}, 'x')]), names=[{HOSTILE!r}])",
     ],
-    ids=["coverage", "batches", "training"],
+    ids=["coverage", "batches", "training", "outputs"],
 )
 def test_users_text_stays_text(notebook, code):
     output = notebook.run(code)
