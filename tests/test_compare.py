@@ -67,7 +67,7 @@ def test_a_mixture_of_runs_is_shown_and_only_those_that_share_rows_are_tested(ru
 
 def test_chrf_is_named_wherever_it_is_shown(tiny_folder, tmp_path, said):
     options = {"src_lang": "en", "tgt_lang": "de", "valid": PAIRS[:1], "generation": {"max_new_tokens": 2}}
-    run = sl.train(sl.Translation(tiny_folder("t5"), PAIRS, **options), tmp_path, steps=1)
+    run = sl.train(sl.Translation(tiny_folder("t5"), PAIRS, **options), tmp_path / "run", steps=1)
     comparison = sl.compare([run])
     card = (run.model_dir / "README.md").read_text().split("---")[-1]
     for shown in (said(), repr(run), run._repr_html_(), card, repr(comparison), comparison.to_csv()):

@@ -249,7 +249,7 @@ def test_plain_chrf_ter_and_spbleu_are_sacrebleus(tmp_path, monkeypatch):
     SentencePieceTrainer.train(
         sentence_iterator=iter(REFERENCES + POOR),
         model_prefix=tmp_path / "pieces",
-        vocab_size=40,
+        vocab_size=32,
         minloglevel=2,
     )
     # sacrebleu reads FLORES-200's model from this file, and downloads nothing if it is there.
@@ -303,7 +303,7 @@ def test_perfect_output_has_a_bleu_of_100_in_every_script(data):
         assert scores["bleu"] == pytest.approx(100), path.name
         tokenizers[path.stem] = scores.signatures["bleu"].split("tok:")[1].split("|")[0]
     unusual = {name for name, tokenizer in tokenizers.items() if tokenizer != "13a"} - {"kor"}
-    assert unusual == {"cmn_hans", "cmn_hant", "jpn", "tha", "lao", "khm", "mya", "bod"}
+    assert unusual == {"cmn_hans", "cmn_hant", "jpn", "tha", "lao", "khm", "mya", "bod", "amh"}
     assert tokenizers["cmn_hant"] == "zh" != tokenizers["jpn"]
 
 

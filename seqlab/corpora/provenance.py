@@ -72,7 +72,7 @@ def remembers_call(reader: Callable[Arguments, Dataset]) -> Callable[Arguments, 
     return read
 
 # %% ../../nbs/corpora/provenance.ipynb #1a2137ba
-def derived_from(corpus: object, part: Dataset, **step: Any) -> Dataset:
+def derived_from(corpus: object, part: Dataset, /, **step: Any) -> Dataset:
     """`part`, which a recipe makes from `corpus` with the keys in `step`."""
     if (call := reader_call(corpus)) and call.arguments.keys().isdisjoint({*step, "first"}):
         _CALLS[part] = ReaderCall(call.reader, call.arguments | step)

@@ -9,6 +9,7 @@ __all__ = ['FORMAT', 'RECORD', 'COLUMNS', 'row_groups', 'Evaluation', 'earlier_f
 # %% ../../nbs/experiments/evaluation.ipynb #dd486f91
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -39,8 +40,9 @@ def _ranges(values: pd.Series) -> dict[str, Any]:
 
 def row_groups(values: pd.Series, *, as_ranges: bool = False) -> dict[Any, Any]:
     """For each value, or range of numbers, whether each row has it. A list of flags counts for each."""
-    if as_ranges or (pd.api.types.is_numeric_dtype(values) and values.nunique() > _MOST_NUMBERS):
-        return _ranges(values)
+    with suppress(ValueError, TypeError):  # a table's cells are text, even if they spell numbers
+        if (numbers := pd.to_numeric(values)).nunique() > _MOST_NUMBERS or as_ranges:
+            return _ranges(numbers)
     single = values.reset_index(drop=True).explode().astype(object)
     single = single.where(single.notna() & (single != ""), "(none)")
     positions = single.groupby(single, sort=False).groups

@@ -37,12 +37,13 @@ _OTHER_WORD = regex.compile(
 
 
 def _writing_system(references: list[list[str]]) -> str:
-    """A key of `_LANGUAGE_LETTERS` if most of the text is written so, and otherwise "spaced"."""
+    """A key of `_LANGUAGE_LETTERS` if most of the text is written so, and else how words are separated."""
     text = " ".join(row[0][:1000] for row in references)
     counts = {name: len(letters.findall(text)) for name, letters in _LANGUAGE_LETTERS.items()}
     if counts["ja"] > counts["zh"] / 10:  # Japanese is written with Chinese characters too
         counts["ja"] += counts.pop("zh")
-    counts = {"spaced": len(_OTHER_WORD.findall(text))} | counts
+    spaced = "ethiopic" if text.count("፡") > text.count(" ") else "spaced"
+    counts = {spaced: len(_OTHER_WORD.findall(text))} | counts
     return max(counts, key=counts.__getitem__)
 
 
@@ -56,7 +57,7 @@ def bleu_tokenizer(references: list[list[str]], asked: str | None = None) -> str
         system = _writing_system(references)
         if (mecab := f"{system}-mecab") in _MECAB_MODULES and _is_installed(mecab):
             return mecab
-        return {"zh": "zh", "ja": "char", "unspaced": "char"}.get(system, "13a")
+        return {"zh": "zh", "ja": "char", "unspaced": "char", "ethiopic": "intl"}.get(system, "13a")
     if asked not in (known := [*_PLAIN_TOKENIZERS, *_MECAB_MODULES]):
         raise unknown_name("BLEU tokenizer", asked, known)
     if asked in _MECAB_MODULES and not _is_installed(asked):

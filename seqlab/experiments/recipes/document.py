@@ -6,9 +6,11 @@
 __all__ = ['Keys', 'parse_yaml', 'Recipe', 'read_recipe']
 
 # %% ../../../nbs/experiments/recipes/document.ipynb #9dba24e2
+import re
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -56,6 +58,9 @@ def _lines(root: Any, name: str) -> dict[Keys, int]:
 def parse_yaml(text: str, name: str) -> tuple[Any, dict[Keys, int]]:
     """The value of `text`, and the line of each of its parts. Messages call it `name`."""
     try:
+        depths = accumulate(1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", text))
+        if max(depths, default=0) > 5 * _DEEPEST:  # the parser would take seconds to find that out
+            raise RecursionError
         root = YAML(typ="safe", pure=True).compose(text)
         lines = {} if root is None else _lines(root, name)
         return YAML(typ="safe", pure=True).load(text), lines
