@@ -88,7 +88,7 @@ def test_a_sweep_in_turn_and_as_an_array_end_in_the_same_comparison(recipe, caps
     comparison = sl.run_recipe(path, output_dir="turn")
     assert comparison.scores.index.tolist() == ["lr=0.0003", "lr=0.01"] and len(comparison.significance) == 3
     assert main(["run", path, "--list", "output_dir=array"]) == 0
-    assert capsys.readouterr().out.splitlines()[1] == f"1\t{Path('array/lr=0.01').absolute()}"
+    assert capsys.readouterr().out.splitlines()[1] == "1\tarray/lr=0.01"
     for index in ("1", "0"):
         assert not Path("array/comparison.md").exists()
         assert main(["run", path, "--index", index, "--output-dir", "array"]) == 0

@@ -67,7 +67,7 @@ def are_aligned_files(test: object) -> bool:
 
 def translation_examples(test: Any, **options: Any) -> Examples:
     defaults = sides_of(test) or ["source", "target"]
-    languages = {
+    languages: dict[str, Any] = {
         name: options.pop(name, None) or code
         for name, code in zip(("src_lang", "tgt_lang"), defaults, strict=True)
     }
@@ -77,7 +77,8 @@ def translation_examples(test: Any, **options: Any) -> Examples:
         or "line" not in test.column_names
         or "columns" in options
     ):
-        corpus = read_parallel(*test[:2] if are_aligned_files(test) else [test], **languages, **options)
+        files = test[:2] if are_aligned_files(test) else (test, None)
+        corpus = read_parallel(files[0], files[1], **languages, **options)
     source, target = languages.values()
     return corpus, [Example(row[source] or "", [row[target] or ""]) for row in corpus["translation"]]
 

@@ -75,7 +75,7 @@ def _one_batch(model: PreTrainedModel, examples: Sequence[Example], pad: int) ->
     return [Likelihood(float(own.sum()), guesses.tolist()) for own, guesses in parts]
 
 # %% ../../nbs/inference/likelihood.ipynb #11a89586
-_CHUNK, _MOST_LOGITS = 2000, 2**25
+_CHUNK, _MOST_LOGITS = 256, 2**25
 _MOST_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 

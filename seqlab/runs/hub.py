@@ -6,12 +6,13 @@
 __all__ = ['push_model']
 
 # %% ../../nbs/runs/hub.ipynb #ad95eb59
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import validate_repo_id
 
 from ..errors import InputError
 from ..metrics.scores import Scores
@@ -22,7 +23,7 @@ from .snippets import MODEL_LINE
 
 # %% ../../nbs/runs/hub.ipynb #32e2770a
 def _card(text: str, repo_id: str, license: str | None, scores: Mapping[str, Mapping[str, float]]) -> str:
-    card = ModelCard(text.replace(MODEL_LINE, f'name = "{repo_id}"'))
+    card: Any = ModelCard(text.replace(MODEL_LINE, f'name = "{repo_id}"'))
     results, added = list(card.data.eval_results or []), ""
     for dataset, own in scores.items():
         results += hub_results(card.data.pipeline_tag, dataset, own)
@@ -59,12 +60,8 @@ def push_model(
         raise InputError(f"There is no model in {folder} to upload. Train the run first.")
     if not all(isinstance(each, Mapping) for each in (scores or {}).values()):
         raise InputError('scores= names each test set, as in scores={"MAFAND test": result.scores}.')
-    try:
-        validate_repo_id(repo_id)
-    except HFValidationError as error:
-        raise InputError(
-            f'{repo_id!r} is not a name for the Hub, such as "your-name/model". {error}'
-        ) from None
+    if not re.fullmatch(r"([\w.-]+/)?[\w.-]+", repo_id, re.ASCII):
+        raise InputError(f'{repo_id!r} is not a name for the Hub. Write it as in "your-name/nllb-yoruba".')
     api, files = HfApi(token=token, library_name="seqlab"), _files_to_send(folder)
     card = (folder / "README.md").read_text(encoding="utf-8") if "README.md" in files else ""
     try:
@@ -75,7 +72,7 @@ def push_model(
         files["README.md"] = _card(card, name, license, scores or {}).encode()
         operations = [CommitOperationAdd(path, content) for path, content in files.items()]
         api.create_commit(name, operations, commit_message="Upload a model trained with seqlab")
-    except HfHubHTTPError as error:
+    except (HfHubHTTPError, HFValidationError) as error:
         raise InputError(
             f"The Hub refused the upload to {repo_id}. Check the name, and log in with a token that can "
             f"write, by running: hf auth login. The Hub said: {error}"

@@ -73,7 +73,7 @@ def _languages(options: Mapping[str, Any]) -> list[str]:
 
 def hub_results(pipeline_tag: str | None, dataset: str, scores: Mapping[str, float]) -> list[EvalResult]:
     """The `scores` on the set called `dataset`, as the Hub lists them."""
-    place = {"task_type": pipeline_tag or "other", "dataset_name": dataset}
+    place: dict[str, Any] = {"task_type": pipeline_tag or "other", "dataset_name": dataset}
     place["dataset_type"] = re.sub(r"[^\w./-]+", "-", dataset)
     return [
         EvalResult(

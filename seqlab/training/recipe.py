@@ -129,7 +129,7 @@ def _training(config: TrainConfig, run: Run) -> dict[str, Any]:
         del chosen["lora"]  # a rank says the same in fewer words
     if callable(config.schedule):
         del chosen["lr"]
-    options = asked | chosen
+    options: dict[str, Any] = asked | chosen
     if isinstance(curve := config.schedule, Schedule):
         options["schedule"] = {
             "name": curve.name,

@@ -6,8 +6,9 @@
 __all__ = ['Piece', 'MISSING', 'EXTRA', 'FOUND', 'differences', 'unmarked', 'with_word', 'marked_text']
 
 # %% ../../nbs/widgets/differences.ipynb #b9bebb0f
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 from html import escape
 from itertools import groupby
 from unicodedata import normalize
@@ -24,20 +25,32 @@ _PART, _CHARACTER = regex.compile(rf"{WORD.pattern}|\X", regex.VERSION1), regex.
 _MOST_CHARACTERS, _MOST_WORD_PAIRS, _LONGEST_WORD = 1500, 400, 40
 
 
+@lru_cache(1 << 16)
+def _bare(word: str) -> str:
+    return regex.sub(r"\p{M}", "", normalize("NFD", word.casefold()))
+
+
 def _blocks(
-    first: Sequence[str], second: Sequence[str]
+    first: Sequence[str], second: Sequence[str], key: Callable[[str], str] = str
 ) -> Iterator[tuple[bool, Sequence[str], Sequence[str]]]:
-    matcher = SequenceMatcher(str.isspace, first, second, autojunk=len(second) > 400)
+    """Stretches of both texts, each with whether they differ in the `key` of their parts."""
+    keys = ([key(part) for part in side] for side in (first, second))
+    matcher = SequenceMatcher(str.isspace, *keys, autojunk=len(second) > 400)
     for tag, start, end, other_start, other_end in matcher.get_opcodes():
         yield tag != "equal", first[start:end], second[other_start:other_end]
 
 
+def _by_character(word: str, other: str) -> tuple[list[Piece], list[Piece]]:
+    if word == other:
+        return [(word, False)], [(other, False)]
+    blocks = list(_blocks(_CHARACTER.findall(word), _CHARACTER.findall(other)))
+    return [("".join(own), differs) for differs, own, _ in blocks], [
+        ("".join(own), differs) for differs, _, own in blocks
+    ]
+
+
 def _resemble(word: str, other: str) -> bool:
-    if not 1 < len(word) <= _LONGEST_WORD or not 1 < len(other) <= _LONGEST_WORD:
-        return False
-    matcher = SequenceMatcher(
-        None, *(regex.sub(r"\p{M}", "", normalize("NFD", each.casefold())) for each in (word, other))
-    )
+    matcher = SequenceMatcher(None, _bare(word)[:_LONGEST_WORD], _bare(other)[:_LONGEST_WORD])
     return matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6
 
 
@@ -49,9 +62,7 @@ def _within_words(first: Sequence[str], second: Sequence[str]) -> tuple[list[Pie
         if (
             match := next((each for each in others if _resemble(first[place], second[each])), None)
         ) is not None:
-            blocks = list(_blocks(_CHARACTER.findall(first[place]), _CHARACTER.findall(second[match])))
-            own[place] = [("".join(part), differs) for differs, part, _ in blocks]
-            other[match] = [("".join(part), differs) for differs, _, part in blocks]
+            own[place], other[match] = _by_character(first[place], second[match])
             others = [each for each in others if each > match]
     return [piece for part in own for piece in part], [piece for part in other for piece in part]
 
@@ -59,11 +70,13 @@ def _within_words(first: Sequence[str], second: Sequence[str]) -> tuple[list[Pie
 def differences(first: str, second: str) -> tuple[list[Piece], list[Piece]]:
     """Each text in pieces, of which those that the other text lacks are marked."""
     own, other = list[Piece](), list[Piece]()
-    for differs, part, other_part in _blocks(
-        *(_PART.findall(text[:_MOST_CHARACTERS]) for text in (first, second))
-    ):
-        pieces = _within_words(part, other_part) if differs else ([("".join(part), False)],) * 2
-        own, other = own + pieces[0], other + pieces[1]
+    parts, other_parts = (_PART.findall(text[:_MOST_CHARACTERS]) for text in (first, second))
+    for differs, words, others in _blocks(parts, other_parts, _bare):
+        for pieces, other_pieces in (
+            [_within_words(words, others)] if differs else map(_by_character, words, others)
+        ):
+            own += pieces
+            other += other_pieces
     return own + _rest(first), other + _rest(second)
 
 

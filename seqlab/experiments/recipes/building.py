@@ -17,7 +17,7 @@ from datasets import Dataset
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from ...corpora.paths import HUB
-from ...corpora.provenance import first_rows
+from ...corpora.provenance import absolute_paths, first_rows
 from ...corpora.splits import split
 from ...errors import InputError, unknown_name
 from ..jobs import Job
@@ -52,7 +52,7 @@ def _path_if_there(recipe: Recipe, keys: Keys, value: Any) -> Any:
     if isinstance(value, list):
         return [_path_if_there(recipe, keys, each) for each in value]
     path = _path(recipe, keys, value)
-    return str(path) if isinstance(value, str) and os.path.exists(path) else value  # noqa: PTH110 - never raises
+    return absolute_paths(path) if isinstance(value, str) and os.path.exists(path) else value  # noqa: PTH110 - never raises
 
 
 _MAY_BE_PATHS = ("tokenizer", "spm_model", "references", "versification")
@@ -181,7 +181,7 @@ def planned_tests(recipe: Recipe) -> dict[str, PlannedTest]:
     places = [("test", ("data", "test"))] + [
         (name, ("data", "tests", name)) for name in recipe.get("data", "tests") or ()
     ]
-    tests = {}
+    tests: dict[str, PlannedTest] = {}
     for name, keys in places:
         if not is_by_direction(corpus := recipe.get(*keys)):
             tests |= {} if corpus is None else {str(name): _planned(recipe, keys, corpus, None)}
@@ -234,7 +234,8 @@ def training_options(recipe: Recipe) -> dict[str, Any]:
         with _at(recipe, ("training", "schedule")):
             if not {"name", "lr"} <= curve.keys():
                 raise InputError("A schedule needs a name and an lr, as in {name: wsd, lr: 1e-3, decay: 0.3}")
-            options["schedule"] = schedule(**{"steps": options.get("steps")} | curve)
+            curve.setdefault("steps", options.get("steps"))
+            options["schedule"] = schedule(**curve)
     with _at(recipe, ("training",)):
         TrainConfig(**options)
     return options

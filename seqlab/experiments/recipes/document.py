@@ -14,7 +14,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
+from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml.error import YAMLError
 
 from ...corpora.formats.lines import read_lines
 from ...corpora.paths import FilePath
@@ -109,7 +110,7 @@ class Recipe:
 
     def folder_for(self, keys: Keys) -> Path:
         """The folder that a path under `keys` is relative to."""
-        return Path.cwd() if self._override_of(keys) else self.path.parent.absolute()
+        return Path() if self._override_of(keys) else self.path.parent
 
     def error(self, keys: Keys, problem: object) -> InputError:
         """The error for a `problem` with the value under `keys`."""
