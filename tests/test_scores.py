@@ -20,7 +20,6 @@ from seqlab.metrics.rouge import rouge
 from seqlab.metrics.scores import Scores
 from seqlab.metrics.significance import paired_test, sentence_scores
 from seqlab.metrics.translation import translation_scores
-from seqlab.metrics.words import comparable, split_words, word_pattern
 
 REFERENCES = [f"the train leaves platform {number} at noon" for number in range(12)]
 POOR = [f"train goes from platform {number} at noon" for number in range(12)]
@@ -314,12 +313,3 @@ def test_rouge_can_take_the_mean_of_reference_columns():
     assert "refs:mean" in mean.signatures["rouge1"] and "refs:mean" not in best.signatures["rouge1"]
     with pytest.raises(InputError, match="Did you mean 'mean'"):
         rouge(["a"], ["a"], combine="means")
-
-
-@given(
-    st.lists(st.sampled_from(["cat", "Cats", "cat́", "猫", "ไม่", "ไม", " ", ".", "3", "ọ̀", "ọ"]), max_size=8)
-)
-def test_a_pattern_finds_just_the_words_that_splitting_does(parts):
-    text = "".join(parts)
-    for word in ("cat", "猫", "ม่", "ม", "ọ", "ọ̀", "3"):
-        assert bool(word_pattern(word).search(comparable(text))) == (word in split_words(text))

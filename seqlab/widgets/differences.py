@@ -16,7 +16,7 @@ from unicodedata import normalize
 import regex
 
 from ..display.html import NO_FORMULAS, Html, visible
-from ..metrics.words import WORD, comparable, word_pattern
+from ..metrics.words import WORD, comparable, split_words
 from .chips import direction
 
 # %% ../../nbs/widgets/differences.ipynb #981a075a
@@ -92,9 +92,10 @@ def unmarked(text: str) -> list[Piece]:
 
 def with_word(text: str, word: str) -> list[Piece]:
     """`text` with the words of the phrase `word` marked. A long text is shown from near the first of them."""
-    found = word_pattern(word).search(comparable(text))
-    start = max(0, found.start() - 200) if found and len(text) > _MOST_CHARACTERS else 0
-    wanted, text = set(WORD.findall(comparable(word))), "… " * bool(start) + text[start:]
+    wanted = set(split_words(word))
+    if len(text) > _MOST_CHARACTERS:
+        first = next((each.start() for each in WORD.finditer(text) if comparable(each[0]) in wanted), 0)
+        text = f"… {text[first - 200 :]}" if first > 200 else text
     return [(part, comparable(part) in wanted) for part in _PART.findall(text[:_MOST_CHARACTERS])] + _rest(
         text
     )

@@ -19,7 +19,7 @@ from ..errors import InputError
 from ..experiments.evaluation import Evaluation
 from ..experiments.jobs import named_job
 from ..experiments.testsets import Example, addresses_of, sides_of
-from ..metrics.words import comparable, split_words, word_pattern
+from ..metrics.words import comparable, split_words
 
 # %% ../../nbs/widgets/output_search.ipynb #16de2519
 MISSED, INVENTED = "missed", "invented"
@@ -61,19 +61,20 @@ class SystemOutputs:
         return np.array([wanted in row for row in self._wrong[kind]])
 
 
+def _spaced(text: str) -> str:
+    return f" {' '.join(split_words(text))} "
+
+
 class TextIndex:
-    """Texts in which a word or a phrase can be found."""
+    """Texts in which a word or a phrase can be found. They are split once, so a search is for a substring."""
 
     def __init__(self, texts: list[str]) -> None:
-        self._texts = [comparable(text) for text in texts]
+        self._texts = [_spaced(text) for text in texts]
 
     def holding(self, word: str) -> list[int]:
         """The positions of the texts that hold `word`."""
-        wanted, search = comparable(word).strip(), word_pattern(word).search
-        spaced = f" {wanted} "  # the usual case, which needs no pattern
-        return [
-            row for row, text in enumerate(self._texts) if wanted in text and (spaced in text or search(text))
-        ]
+        wanted = _spaced(word)
+        return [row for row, text in enumerate(self._texts) if wanted in text] if wanted.strip() else []
 
 # %% ../../nbs/widgets/output_search.ipynb #3563d549
 class TrainingExample(NamedTuple):
