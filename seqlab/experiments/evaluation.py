@@ -34,7 +34,8 @@ _MOST_NUMBERS = 10
 def _ranges(values: pd.Series) -> dict[str, Any]:
     edges = np.unique(values.dropna().quantile([0.25, 0.5, 0.75, 1.0], interpolation="lower"))
     groups = [(values > low) & (values <= high) for low, high in pairwise([-np.inf, *edges])]
-    named = {f"{values[group].min():g} to {values[group].max():g}": group for group in groups}
+    ends = (dict.fromkeys([f"{values[group].min():g}", f"{values[group].max():g}"]) for group in groups)
+    named = dict(zip(map(" to ".join, ends), groups, strict=True))
     return named | ({"(none)": values.isna()} if values.isna().any() else {})
 
 
