@@ -231,6 +231,7 @@ BOMB = "\n".join(f"  a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '1'] * 9)}]
         ("steps: 2", "steps: 2\n  epochs: 3", "line 9: Give steps= or epochs="),
         ("  steps", "\tsteps", "line 10, is not valid YAML"),
         ("max_new_tokens: 3", "metrics: [os.system]", "line 12: Unknown metric 'os.system'"),
+        ("max_new_tokens: 3", "num_beams: [1, 4]", "line 12: num_beams must be a whole number"),
         ("max_new_tokens", "custom_generate", "line 12: Unknown key in evaluation"),
         ("steps: 2", "optimizer: torch.optim.SGD", "line 10: Unknown optimizer"),
         ("steps: 2", "lora: {megatron_core: os}", "line 10: megatron_core can load code"),

@@ -70,7 +70,7 @@ def test_a_stored_run_reads_back_and_shows_itself(validated, tmp_path):
     assert "data:image/png" in stored._repr_html_()
     assert len(stored.plot().axes) == 3
     stored_kinds = {path.suffix for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"}
-    assert stored_kinds == {".json", ".jsonl", ".md", ".safetensors"}
+    assert stored_kinds == {".json", ".jsonl", ".md", ".safetensors", ".yaml"}
 
 
 def test_the_best_model_is_kept_and_patience_stops_the_run(validated, tmp_path):

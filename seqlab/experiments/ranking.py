@@ -157,7 +157,9 @@ class EvaluationComparison(ResultsTable):
             return Cell("")
         rivals = [self._measures[each].get(key) for group in self._groups if name in group for each in group]
         scores = [each.score() for each in rivals if each]
-        is_best = len(scores) > 1 and measure.score() == (min if measure.lower_is_better else max)(scores)
+        is_best = len(set(scores)) > 1 and measure.score() == (min if measure.lower_is_better else max)(
+            scores
+        )
         text = _rounded(measure.score(), measure.label)
         if measure.has_rows:
             text += f" [{', '.join(_rounded(end, measure.label) for end in self.intervals.loc[name, key])}]"
