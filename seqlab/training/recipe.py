@@ -17,7 +17,6 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ruamel.yaml import YAML
 from transformers import PreTrainedConfig
 from xxhash import xxh3_64_hexdigest
@@ -41,8 +40,8 @@ def _key(key: Any) -> str:
 
 def as_data(value: Any) -> Any:
     """`value` in the types that YAML has. A pair of languages as a key becomes "en -> yo"."""
-    if isinstance(value, np.generic):
-        return value.item()
+    if hasattr(value, "tolist"):  # from NumPy or pandas
+        return as_data(value.tolist())
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):
@@ -107,7 +106,7 @@ def records_recipe(job: str, reader: Callable[..., Any]) -> Callable[[Method], M
                 options["tokenizer"] = _name_or_folder(options["tokenizer"])
             recipe = {"job": job, **_model(model)}
             recipe["data"] = {role: corpus_entry(each, reader.__name__) for role, each in corpora.items()}
-            recipe["task"] = as_data({name: each for name, each in options.items() if each != {}})
+            recipe["task"] = {name: each for name, each in as_data(options).items() if each != {}}
             build(task, *args, **kwargs)
             if type(task).__module__ == build.__module__:  # a subclass may do anything
                 task.recipe = recipe
