@@ -34,8 +34,8 @@ def _blocks(
     first: Sequence[str], second: Sequence[str], key: Callable[[str], str] = str
 ) -> Iterator[tuple[bool, Sequence[str], Sequence[str]]]:
     """Stretches of both texts, each with whether they differ in the `key` of their parts."""
-    keys = ([key(part) for part in side] for side in (first, second))
-    matcher = SequenceMatcher(str.isspace, *keys, autojunk=len(second) > 400)
+    keys, other_keys = ([key(part) for part in side] for side in (first, second))
+    matcher = SequenceMatcher(str.isspace, keys, other_keys, autojunk=len(second) > 400)
     for tag, start, end, other_start, other_end in matcher.get_opcodes():
         yield tag != "equal", first[start:end], second[other_start:other_end]
 

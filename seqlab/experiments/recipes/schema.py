@@ -48,7 +48,7 @@ def section_keys(job: Job) -> dict[str, Hints]:
     training |= {"report_to": str | list[str] | None, "schedule": str | dict[str, Any]}
     task = {name: hint for name, hint in _keywords(job.task_class().__init__).items() if name != "valid"}
     generation = [name for name in vars(GenerationConfig()) if not name.startswith("_")] * bool(job.metrics)
-    evaluation = dict.fromkeys([*generation, *["batch_size"] * bool(job.metrics)], Any)
+    evaluation: Hints = dict.fromkeys([*generation, *["batch_size"] * bool(job.metrics)], Any)
     evaluation |= dict.fromkeys(evaluation.keys() & {"num_beams", "max_new_tokens"}, int)
     evaluation |= _keywords(job.system_class().__init__) | _keywords(evaluate)
     for name in ("job", "output_dir", "references"):
