@@ -18,8 +18,8 @@ import pandas as pd
 from ..errors import InputError
 from ..experiments.evaluation import Evaluation
 from ..experiments.jobs import named_job
-from ..experiments.testsets import Example, sides_of
-from ..metrics.words import comparable, split_words, word_pattern
+from ..experiments.testsets import Example, addresses_of, sides_of
+from ..metrics.words import comparable, split_words
 
 # %% ../../nbs/widgets/output_search.ipynb #16de2519
 MISSED, INVENTED = "missed", "invented"
@@ -61,19 +61,20 @@ class SystemOutputs:
         return np.array([wanted in row for row in self._wrong[kind]])
 
 
+def _spaced(text: str) -> str:
+    return f" {' '.join(split_words(text))} "
+
+
 class TextIndex:
-    """Texts in which a word or a phrase can be found."""
+    """Texts in which a word or a phrase can be found. They are split once, so a search is for a substring."""
 
     def __init__(self, texts: list[str]) -> None:
-        self._texts = [comparable(text) for text in texts]
+        self._texts = [_spaced(text) for text in texts]
 
     def holding(self, word: str) -> list[int]:
         """The positions of the texts that hold `word`."""
-        wanted, search = comparable(word).strip(), word_pattern(word).search
-        spaced = f" {wanted} "  # the usual case, which needs no pattern
-        return [
-            row for row, text in enumerate(self._texts) if wanted in text and (spaced in text or search(text))
-        ]
+        wanted = _spaced(word)
+        return [row for row, text in enumerate(self._texts) if wanted in text] if wanted.strip() else []
 
 # %% ../../nbs/widgets/output_search.ipynb #3563d549
 class TrainingExample(NamedTuple):
@@ -106,15 +107,8 @@ class TrainingExamples:
         train = _corpus_of_run(evaluation, tuple(languages.values())) if train is None else train
         are_named = all(languages.values()) and set(sides_of(train)) <= set(languages.values())
         corpus, examples = named_job(evaluation.job).examples(train, **languages if are_named else {})
-        places = corpus.select_columns(
-            [name for name in ("file", "line") if name in corpus.features]
-        ).to_list()
-        self._examples = [
-            TrainingExample(
-                f"{Path(place.get('file') or '').name} line {place['line']:,}".strip(), *_sides(each)
-            )
-            for place, each in zip(places, examples, strict=True)
-        ]
+        placed = zip(addresses_of(corpus), examples, strict=True)
+        self._examples = [TrainingExample(address, *_sides(each)) for address, each in placed]
         self._index = TextIndex([f"{each.source}\n{each.target}" for each in self._examples])
 
     def __len__(self) -> int:
