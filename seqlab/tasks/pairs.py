@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..arrays import Ints
 from ..batching.rows import RowWriter, TokenRows
-from ..corpora.addresses import AddressBook
+from ..corpora.addresses import AddressBook, address_text
 from ..corpora.origins import addressed_rows
 from ..display.progress_bars import progress_bar
 from ..errors import InputError
@@ -106,7 +106,7 @@ def encode_pairs(
                 if length > limit
             ]
             for (_, pair), text in zip(chunk, texts, strict=True) if moses else ():
-                punctuation.add(text, f"{side} of line {pair.line}")
+                punctuation.add(text, f"{side} of {address_text(pair.line, folders=False)}")
     report.notes += punctuation.remarks()
     report.lengths = {side: np.array(each) for side, each in lengths.items()}
     sides = {side: writer.finish() for side, writer in writers.items()}
