@@ -35,7 +35,7 @@ def is_quantized(model: nn.Module) -> bool:
     return any(map(is_packed, model.parameters()))
 
 
-def dequantized(layer: nn.Module) -> torch.Tensor:
+def dequantized(layer: Any) -> torch.Tensor:
     """The weights of a quantized `layer`, as [out, in]."""
     from peft.utils.integrations import dequantize_bnb_weight  # slow to import
 

@@ -65,7 +65,8 @@ class Merge:
         from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 
         for name, child in list(parent.named_children()):
-            layer, adapters = child, []
+            layer: Any = child
+            adapters: list[Any] = []
             if isinstance(layer, ModulesToSaveWrapper):
                 layer = layer.unload_and_optionally_merge_module(True, False, None)
             if isinstance(layer, TrainableTokensWrapper):

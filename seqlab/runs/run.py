@@ -197,5 +197,7 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         )
     record = read_versioned(path / RECORD, FORMAT)
     logs = read_log(path / HISTORY), read_log(path / VALIDATION)
-    later = {name: record.get(name) for name in ("lower_is_better", "automatic")}  # older runs lack them
+    later: dict[str, Any] = {
+        name: record.get(name) for name in ("lower_is_better", "automatic")
+    }  # older runs lack them
     return Run(path, record["status"], record["settings"], record["task"], record["best_by"], *logs, **later)

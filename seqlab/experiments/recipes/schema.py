@@ -97,8 +97,8 @@ def _section(recipe: Recipe, keys: Keys) -> dict[str, Any]:
 def _known(recipe: Recipe, keys: Keys, section: Mapping[str, Any], hints: Hints) -> Iterator[Setting]:
     for name, value in section.items():
         if name == RUNS_CODE:
-            problem = "A recipe is data, and never lets a model's own code run. Train this model from Python."
-            raise recipe.error((*keys, name), problem)
+            refusal = "A recipe is data, and never lets a model's own code run. Train this model from Python."
+            raise recipe.error((*keys, name), refusal)
         if name not in hints:
             homes = [home for home, known in section_keys(job_of(recipe)).items() if name in known]
             place = f" in {'.'.join(map(str, keys))}" if keys else ""
