@@ -206,7 +206,7 @@ class TestLora:
     @pytest.mark.parametrize("family", ["llama", "mistral3", "bart"])
     def test_a_model_is_written_a_shard_at_a_time(self, stock, tmp_path, monkeypatch, family):
         whole = sl.train(family_task(family, stock(family)), tmp_path / "whole", **LORA)
-        monkeypatch.setattr(shard_saving, "_SHARD_BYTES", 10_000)
+        monkeypatch.setattr(shard_saving, "SHARD_BYTES", 10_000)
         task = family_task(family, stock(family))
         run = sl.train(task, tmp_path / "run", **LORA)
         assert len(list(run.model_dir.glob("model-*"))) > 2
@@ -450,6 +450,11 @@ class TestEstimate:
         sl.train(task, tmp_path, steps=4, **options)
         assert sl.estimate(task, steps=4, **options).disk == pytest.approx(max(sizes), rel=0.2)
         assert "This run needs about" in said()
+
+    def test_the_panel_shows_the_estimate_for_what_is_typed(self, llama_8b, on_a_t4, tmp_path):
+        panel = sl.TrainingPanel(llama_8b, tmp_path, precision="bf16", quantize="4bit", lora=16)
+        assert "of GPU memory" in panel._needs.value and "would fit" not in panel._needs.value
+        assert "would fit" in sl.TrainingPanel(llama_8b, tmp_path, precision="bf16")._needs.value
 
     def test_a_wrong_option_is_named(self, stock):
         with pytest.raises(sl.InputError, match="Did you mean 'quantize'"):

@@ -175,7 +175,8 @@ def test_a_rebuilt_task_of_any_job_answers_as_the_trained_one(folders, tmp_path,
 def test_try_loads_no_second_model_straight_after_training(new_task, tmp_path):
     state, calls = state_of(task := new_task(), tmp_path, **SMALL), []
     state.start()
-    task.model.encoder.register_forward_hook(lambda *_: calls.append(1))
+    state.wait()
+    task.current_model.encoder.register_forward_hook(lambda *_: calls.append(1))
     answer(state)
     assert calls
 

@@ -233,6 +233,7 @@ BOMB = "\n".join(f"  a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '1'] * 9)}]
         ("max_new_tokens: 3", "metrics: [os.system]", "line 12: Unknown metric 'os.system'"),
         ("max_new_tokens: 3", "num_beams: [1, 4]", "line 12: num_beams must be a whole number"),
         ("max_new_tokens", "custom_generate", "line 12: Unknown key in evaluation"),
+        ("max_new_tokens: 3", "trust_remote_code: true", "line 12: A recipe is data"),
         ("steps: 2", "optimizer: torch.optim.SGD", "line 10: Unknown optimizer"),
         ("steps: 2", "lora: {megatron_core: os}", "line 10: megatron_core can load code"),
         ("MODEL", "{from_config: {attn_implementation: a/b}}", "line 2: attn_implementation can name code"),

@@ -108,7 +108,7 @@ def test_the_other_jobs_trim_too(tiny_folder, tmp_path):
     for number, task in enumerate(tasks):
         assert "ɓa" in "".join(task.report.tokens_added) or number == 0  # BART's are in bytes
         run = sl.train(task, tmp_path / str(number), steps=2, lora=number == 1)
-        assert run.adapter_dir is None
+        assert (run.adapter_dir is not None) == (number == 1)
         saved = hf.AutoTokenizer.from_pretrained(run.model_dir)
         assert len(saved) == hf.AutoConfig.from_pretrained(run.model_dir).vocab_size
         assert len(saved.tokenize("bridge")) >= 5

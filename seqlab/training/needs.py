@@ -22,6 +22,7 @@ from ..models.frozen import is_quantized, quantizable
 from ..models.layers import layers_of
 from ..models.lora import with_adapters
 from ..models.precision import DTYPES, Hardware
+from ..models.shard_saving import SHARD_BYTES
 from ..models.weights import is_packed, shallow_copy
 from ..runs.background import worth_copying
 from .lazy import lazy_model
@@ -39,7 +40,7 @@ def _trained(task: Task, settings: Settings) -> int:
     model = task.model
     if settings.lora:
         options = {name: value for name, value in settings.lora.items() if name != "init_lora_weights"}
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), torch.device("meta"):
             model = with_adapters(
                 shallow_copy(model, lambda each: each.to("meta")), options, new_ids(task), 0
             )
@@ -63,6 +64,7 @@ def _frozen_bytes(model: PreTrainedModel, settings: Settings, *, in_place: bool)
 # %% ../../nbs/training/needs.ipynb #4a778c4a
 _KEPT_BYTES = {2: 3.4, 4: 4.0}  # for each input and output, by the bytes in a number
 _SCORE_BYTES = 10
+_UNUSED_HEAP = 0.25  # under LoRA, a CPU's process holds this share of all blocks' activations besides
 _MOST_KEPT_LOGITS = 2**29
 
 
@@ -112,6 +114,7 @@ def _activation_bytes(task: Task, settings: Settings, batch: Batch, device: Hard
         sizes = [
             stack.tokens * (_KEPT_BYTES[itemsize] * _width(block, config) + scores) for block in stack.blocks
         ]
+        kept += _UNUSED_HEAP * sum(sizes) if settings.lora and device.kind == "cpu" else 0
         inputs = 4 * stack.tokens * table.shape[1] * len(sizes)
         kept, largest = (
             kept + (inputs if settings.gradient_checkpointing else sum(sizes)),
@@ -164,9 +167,6 @@ class Needs(NamedTuple):
     least_disk: int
 
 
-_SHARD_BYTES = 6 * 10**8
-
-
 def needs(task: Task, settings: Settings, device: Hardware) -> Needs:
     """What training `task` with `settings` takes on `device`."""
     model, on_cpu = task.model, device.kind == "cpu"
@@ -176,7 +176,8 @@ def needs(task: Task, settings: Settings, device: Hardware) -> Needs:
     trained, total = _trained(task, settings), model.num_parameters()
     table, itemsize = model.get_input_embeddings().weight.numel(), DTYPES[settings.precision].itemsize
     state = _OPTIMIZER_BYTES.get(str(settings.optimizer), 8) * trained
-    largest = max((each.numel() for block in layers_of(model) for each in block.parameters()), default=0)
+    largest = max((each.numel() for layer in layers_of(model) for each in layer.parameters()), default=0)
+    block = (total - table) / max(1, len(list(layers_of(model))))
     if settings.lora:
         weights = _frozen_bytes(model, settings, in_place=is_there and not settings.fsdp) + 4 * trained
         weights += model.get_memory_footprint() if is_there and not on_cpu else 0
@@ -189,10 +190,14 @@ def needs(task: Task, settings: Settings, device: Hardware) -> Needs:
     if settings.fsdp:  # a slice of everything, and the tables and one block whole, with their gradients
         fixed, extra = (
             fixed / ranks,
-            8 * (table + (total - table) / max(1, len(list(layers_of(model))))) + extra / ranks,
+            8 * (table + block) + extra / ranks,
         )
     passes = extra + _activation_bytes(task, settings, batch, device)
-    merging = min(_SHARD_BYTES, 2 * total) + 12 * largest if settings.lora and settings.merge else 0
+    # A shard ends with the block that fills it. One matrix is in fp32 meanwhile, with its update.
+    shard = min(
+        SHARD_BYTES + stored_dtype(model).itemsize * block, stored_dtype(model).itemsize * (total - table)
+    )
+    merging = shard + 16 * largest + 8 * trained if settings.lora and settings.merge else 0
     least_disk, disk = _disk_bytes(task, settings, device, 4 * trained + state, trained)
     saves_meanwhile = disk > least_disk and worth_copying(12 * trained) and not settings.fsdp
     copies = (4 * trained + state) * saves_meanwhile

@@ -21,7 +21,9 @@ from ..notices import counted, notify
 # %% ../../nbs/vocab/embeddings.ipynb #23dde3c8
 def _layers(model: PreTrainedModel) -> list[Any]:
     parts = [model, model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model]
-    layers = [part.get_input_embeddings() for part in parts] + [model.get_output_embeddings()]
+    layers = [part.get_input_embeddings() for part in parts if hasattr(part, "get_input_embeddings")] + [
+        model.get_output_embeddings()
+    ]
     text = model.config.get_text_config()
     if family_of(text).has_per_layer_embeddings and text.hidden_size_per_layer_input:
         holder = next(each for each in model.modules() if hasattr(each, "embed_tokens_per_layer"))
