@@ -73,7 +73,7 @@ class Merge:
                 layer = layer.token_adapter
             while isinstance(layer, BaseTunerLayer):
                 adapters.append(layer)
-                layer = layer.base_layer
+                layer = adapters[-1].base_layer
             if is_packed(getattr(layer, "weight", None)):
                 packed, layer = layer, _empty_like(layer, dtype)
                 self._quantized[id(layer.weight)] = packed
