@@ -11,7 +11,7 @@ from openpyxl import load_workbook
 
 import seqlab as sl
 from seqlab.cli.main import main
-from seqlab.corpora.audit.characters import mended
+from seqlab.corpora.audit.characters import fix_characters
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "yo"}
 
@@ -168,7 +168,7 @@ class TestChecks:
         if kept := report.rows - sum(report.dropped.values()):
             clean = pairs_of(report.clean())
             assert len(set(clean)) == len(clean) == kept
-            assert all(text and mended(text, tabs=True) == text for pair in clean for text in pair)
+            assert all(text and fix_characters(text, tabs=True) == text for pair in clean for text in pair)
 
 
 class TestShowing:

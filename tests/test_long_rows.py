@@ -14,8 +14,7 @@ from tiny_encoders import SENTENCES, config_of, tokenizer_of
 
 import seqlab as sl
 from seqlab.batching.rows import truncate
-from seqlab.text.parts import text_parts
-from seqlab.text.preparation import _prepared, prepare_text
+from seqlab.text.preparation import _prepared, prepare_text, text_parts
 from seqlab.vocab.encoding import encode_with_offsets, encode_within, special_ends
 
 TEXT = " ".join(SENTENCES)

@@ -19,7 +19,6 @@ from datasets import Dataset
 from .addresses import in_file
 from .books import chosen_rows
 from .columns import Row, TextColumn, excerpt
-from .formats.aligned import RANGE
 from .formats.base import Reading
 from .formats.hub import HUB_DATASET
 from .formats.lines import read_lines
@@ -27,6 +26,7 @@ from .formats.paratext import PARATEXT
 from .formats.registry import TEXT
 from .limits import MAX_CHARACTERS
 from .origins import Origins, addressed_rows
+from .pairing import RANGE
 from .paths import JSON, format_of, is_pattern
 from .provenance import remembers_call
 from .records import cell_text, is_list

@@ -16,10 +16,10 @@ from datasets import Dataset
 
 from .books import chosen_rows
 from .columns import LanguageColumns, Row, SideColumn
-from .formats.aligned import Pairing, aligned_rows
 from .formats.base import Reading
 from .formats.zip_files import ZIP, members_for
 from .origins import Origins
+from .pairing import Pairing, aligned_rows
 from .paths import is_pattern
 from .provenance import remembers_call
 from .records import cell_text, is_list

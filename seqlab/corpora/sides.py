@@ -22,8 +22,8 @@ from .addresses import Address
 from .columns import excerpt, folded
 from .conversations import as_conversations, read_conversations
 from .documents import read_documents
-from .formats.aligned import Pairing
 from .origins import ALIGNED_TARGET, SOURCE, TARGET, Origins
+from .pairing import Pairing
 from .parallel import TARGET_PLACES, parallel_corpus
 from .records import is_list
 from .sources import holds_columns, source_name

@@ -13,8 +13,7 @@ import numpy as np
 from datasets import DatasetDict
 
 from .audit.checks import leaking_sides
-from .audit.measures import Array, measure
-from .audit.turns import shared_turns
+from .audit.measures import Array, measure, shared_turns
 from .provenance import derived_from
 from .sides import read_sides
 from .sources import Source

@@ -22,7 +22,7 @@ from ..inference.likelihood import Example
 from ..inference.loading import Placement, load_for_use
 from ..models.loading import ModelSource, TokenizerSource
 from ..models.precision import Dtype
-from ..shards.pieces import encoder_tokens
+from ..shards.tokenizing import encoder_tokens
 from ..tasks.denoising.models import text_frame
 from ..tasks.encoders import encoder_config, most_tokens
 from ..vocab.encoding import decode_texts, encode_texts, special_ends

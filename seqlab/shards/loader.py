@@ -18,9 +18,9 @@ from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import notify
 from ..objectives.masks import Masking
 from .layout import TOKENIZER, open_folder
-from .pieces import encoder_tokens, vocabulary_pieces
 from .reading import Decoder
 from .stream import ShardStream
+from .tokenizing import encoder_tokens, vocabulary_pieces
 
 # %% ../../nbs/shards/loader.ipynb #09770f2f
 def _even_steps(batch_size: int, lengths: Ints, seed: int) -> list[Ints]:

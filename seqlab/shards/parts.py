@@ -34,9 +34,8 @@ from ..objectives.masks import Masking
 from ..objectives.next_sentence import sentence_pairs
 from ..objectives.passages import EncoderTokens, Passages, single_passages
 from .layout import MASK_COLUMNS
-from .pieces import encoder_tokens, vocabulary_pieces
 from .reading import Cursor, as_lists
-from .tokenizing import encode_documents
+from .tokenizing import encode_documents, encoder_tokens, vocabulary_pieces
 
 # %% ../../nbs/shards/parts.ipynb #f247d7e0
 @dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,7 @@ from seqlab.shards.layout import (
     vocabulary_digest,
 )
 from .parts import Recipe, end_with, whole_file, write_part, write_shard
-from .pieces import encoder_tokens, vocabulary_pieces
+from .tokenizing import encoder_tokens, vocabulary_pieces
 from ..vocab.composition import pipeline_spec
 from ..vocab.saving import save_tokenizer
 

@@ -14,8 +14,7 @@ import numpy as np
 from tokenizers.models import Unigram
 from transformers import PreTrainedTokenizerBase
 
-from ..text.parts import PART_CHARACTERS, text_parts
-from ..text.preparation import prepare_text
+from ..text.preparation import PART_CHARACTERS, prepare_text, text_parts
 from .codes import CODE_FORMAT_SETTING, language_codes
 
 # %% ../../nbs/vocab/encoding.ipynb #367291d4

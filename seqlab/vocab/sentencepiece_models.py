@@ -24,7 +24,7 @@ from transformers import M2M100Tokenizer, MarianTokenizer, PreTrainedTokenizerFa
 from ..disk.errors import writing_temporary
 from ..disk.scratch import temporary_folder
 from ..errors import InputError
-from ..text.parts import text_parts
+from ..text.preparation import text_parts
 from .composition import add_composition, letters_in, other_spellings, tells_spellings_apart
 from .generic import generic_tokenizer
 from .json_models import UNKNOWN_PENALTY, renumber_added_tokens

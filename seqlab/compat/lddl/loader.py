@@ -27,8 +27,8 @@ from ...notices import counted
 from ...objectives.masks import hide
 from ...objectives.passages import EncoderTokens, Passages
 from ...shards.layout import MASK_COLUMNS, PAIR_COLUMNS, open_folder
-from ...shards.pieces import encoder_tokens, vocabulary_pieces
 from ...shards.reading import Decoder
+from ...shards.tokenizing import encoder_tokens, vocabulary_pieces
 
 # %% ../../../nbs/compat/lddl/loader.ipynb #1196dbf1
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from ...arrays import Flags
 from .config import check_dataset_type, setting
 from ...errors import InputError, require_whole_number, unknown_name
 from ...objectives.ngrams import word_starts
-from ...shards.pieces import vocabulary_pieces
+from ...shards.tokenizing import vocabulary_pieces
 from ...vocab.encoding import encode_texts, special_ends
 from ...vocab.sentinels import marker_id, sentinel_names
 

@@ -17,7 +17,7 @@ from .checks import Measured, run_checks
 from .measures import measure
 from .realignment import realigned
 from .report import AuditReport, Choices, Slip
-from ..formats.aligned import Pairing
+from ..pairing import Pairing
 from ..parallel import pairing_of
 from ..sides import Sides, read_sides
 from ..sources import Source, holds_columns

@@ -14,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .characters import ESCAPED, GARBLED, hidden_characters, script_of
-from .measures import Array, Measures, Trait
-from .turns import shared_turns
+from .measures import Array, Measures, Trait, shared_turns
 from ..sides import Sides
 from ...notices import counted
 

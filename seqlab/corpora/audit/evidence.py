@@ -12,8 +12,7 @@ import numpy as np
 
 from .lengths import Lengths
 from .measures import Array
-from .pieces import BUCKETS, Pieces
-from .word_links import WordLinks
+from .word_links import BUCKETS, Pieces, WordLinks
 from ..sides import Sides
 
 # %% ../../../nbs/corpora/audit/evidence.ipynb #4c6a5fd0

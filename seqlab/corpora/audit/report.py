@@ -15,7 +15,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 from ..addresses import address_text, is_among
-from .characters import mended
+from .characters import fix_characters
 from .checks import Finding, Measured
 from .exports import write_table
 from .measures import Array, Trait
@@ -181,7 +181,7 @@ class AuditReport:
         if not is_in_place:
             texts[1] = sides.side(1, pairs[:, 1].tolist())
         for side, row in zip(*np.nonzero(faulty), strict=True):
-            texts[side][row] = mended(texts[side][row], tabs=self._corpus.measures[side].tabs)
+            texts[side][row] = fix_characters(texts[side][row], tabs=self._corpus.measures[side].tabs)
         return sides.with_texts(table, texts)
 
     def clean(self) -> Dataset:

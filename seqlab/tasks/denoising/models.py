@@ -28,7 +28,7 @@ from ...models.loading import TokenizerSource, load_tokenizer
 from ...objectives.corruption import Corruption, Frame
 from ...objectives.denoisers import Denoiser, Fit, fit_window
 from ...objectives.ngrams import word_starts
-from ...shards.pieces import vocabulary_pieces
+from ...shards.tokenizing import vocabulary_pieces
 from ..encoders import sized_for
 from ...vocab.embeddings import mark_rows_in_use, require_rows
 from ...vocab.encoding import encode_texts, special_ends

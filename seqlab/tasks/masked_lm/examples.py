@@ -25,10 +25,9 @@ from ...notices import counted
 from ...objectives.next_sentence import sentence_pairs, too_few_true_pairs
 from ...objectives.passages import EncoderTokens, Passages, single_passages
 from ...shards.layout import ShardFolder
-from ...shards.pieces import vocabulary_pieces
 from ...shards.reading import Decoder
 from ...shards.stream import ShardStream, length_counts
-from ...shards.tokenizing import encode_documents
+from ...shards.tokenizing import encode_documents, vocabulary_pieces
 from ...training.report import DroppedRow, Report
 
 # %% ../../../nbs/tasks/masked_lm/examples.ipynb #bdc8fd99

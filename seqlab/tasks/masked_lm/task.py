@@ -33,7 +33,7 @@ from ...models.precision import Dtype
 from ...objectives.masks import Masking
 from ...objectives.passages import Passages
 from ...shards.layout import TOKENIZER, ShardFolder, is_shard_folder, open_folder
-from ...shards.pieces import encoder_tokens, vocabulary_pieces
+from ...shards.tokenizing import encoder_tokens, vocabulary_pieces
 from seqlab.tasks.encoders import (
     encoder_config,
     has_next_sentence_head,
