@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from seqlab.models.dropout import FastDropout
+from seqlab.models.cpu_kernels import FastDropout
 
 
 def inputs(dtype=torch.float32):

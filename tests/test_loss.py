@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import seqlab as sl
 from seqlab.losses import lm_head
 from seqlab.losses.cross_entropy import loss_from_logits
-from seqlab.models.dropout import FastDropout
+from seqlab.models.cpu_kernels import FastDropout
 from seqlab.training.objective import Objective
 from seqlab.training.probes import low_memory_loss_is_exact
 

@@ -29,7 +29,7 @@ import torch.distributed as dist
 from ..disk.errors import writing_temporary
 from .broadcast import pack, unpack
 from .comm import OtherProcessFailed
-from .signals import Stop, signals_set
+from .signals import Stop, stop_on_signals
 from ..errors import InputError
 from ..notices import counted, logger, notify
 
@@ -80,7 +80,7 @@ def serve(orders: dict[str, Any]) -> None:
     line = _Line(Connection(orders["line"]))
     logger.handlers = [_Notices(line)]
     try:
-        with signals_set(line):
+        with stop_on_signals(line):
             place: dict[str, Any] = {
                 "rank": int(os.environ["RANK"]),
                 "world_size": int(os.environ["WORLD_SIZE"]),

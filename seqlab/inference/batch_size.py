@@ -9,7 +9,7 @@ __all__ = ['pieces_for', 'bytes_for_a_beam', 'texts_that_fit']
 from typing import Any
 
 from ..errors import require_whole_number
-from ..models.memory import Pieces, free_memory
+from ..models.memory import BatchSplitter, free_memory
 
 # %% ../../nbs/inference/batch_size.ipynb #ae323a5c
 _MOST_TEXTS_ON_A_GPU = 1024
@@ -19,12 +19,12 @@ def _is_on_gpu(model: Any) -> bool:
     return getattr(getattr(model, "device", None), "type", None) == "cuda"  # an export has no torch device
 
 
-def pieces_for(model: Any, batch_size: int | None, *, on_a_cpu: int) -> Pieces:
+def pieces_for(model: Any, batch_size: int | None, *, on_a_cpu: int) -> BatchSplitter:
     """Batches of at most `batch_size` texts, which by default depends on the model's device."""
     if batch_size is None:
         batch_size = _MOST_TEXTS_ON_A_GPU if _is_on_gpu(model) else on_a_cpu
     require_whole_number("batch_size", batch_size)
-    return Pieces(batch_size)
+    return BatchSplitter(batch_size)
 
 # %% ../../nbs/inference/batch_size.ipynb #577b93d4
 _MOST_INPUT_TOKENS = 16_384  # in a batch on a CPU, over all beams

@@ -22,7 +22,7 @@ from .candidates import Candidate, Candidates, Inspection
 from .flags import FlagTally
 from .generate import Generator, flagged, generating, progress_bar, source_inputs
 from .reader import Reader, Source
-from ..models.memory import Pieces
+from ..models.memory import BatchSplitter
 from ..vocab.encoding import special_tokens, tokens_of
 
 # %% ../../nbs/inference/inspection.ipynb #b7be1199
@@ -104,7 +104,7 @@ class Inspector:
         self.uses_beams = (settings.num_beams or 1) > 1
         if n > (settings.num_beams or 1) and (self.uses_beams or not settings.do_sample):
             raise InputError(f"{n} translations need num_beams={n} or more, not {settings.num_beams}.")
-        self._pieces = Pieces(self._generator.pieces.size)
+        self._pieces = BatchSplitter(self._generator.pieces.size)
 
     def _read_batch(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[_Reading]:
         model, settings = self._model, deepcopy(self._generator.settings)

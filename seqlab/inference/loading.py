@@ -19,9 +19,8 @@ from ..errors import InputError
 from .generate import generating_in
 from ..models.adapters import attach
 from ..models.frozen import frozen_copy
-from ..models.loading import ModelSource, TokenizerSource, load_config
+from ..models.loading import IN_FP32, Loading, ModelSource, TokenizerSource, load_config
 from ..models.opening import load_model, matching_tokenizer, open_model, without_peft_wrapper
-from ..models.origin import IN_FP32, Loading
 from seqlab.models.precision import (
     DTYPES,
     Dtype,

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Adapter', 'adapter_of', 'require_lora', 'read_adapter', 'attach', 'stored_dtype', 'describe_base', 'save_adapter',
-           'as_trained']
+           'restore_trained_base']
 
 # %% ../../nbs/models/adapters.ipynb #c94de130
 import json
@@ -21,8 +21,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from ..errors import InputError
 from .folders import BASE_FORMAT, BASE_RECORD, needs_merging, read_base
 from .frozen import is_quantized
+from .loading import loading_of
 from .lora import copy_for_peft
-from .origin import loading_of
 from .shard_saving import saved_config
 from .weights import sampled_digest, stored_tensors
 
@@ -130,7 +130,7 @@ def _with_own_embeddings(model: PreTrainedModel, folder: Path, size: int) -> dic
     return changed
 
 
-def as_trained(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+def restore_trained_base(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     """The base `model`, in its checkpoint's type, as the adapter in `folder` was trained beside it."""
     record = read_base(folder)
     if "config" not in record:

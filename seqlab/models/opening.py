@@ -16,25 +16,26 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
-from .adapters import Adapter, as_trained, attach, read_adapter, require_lora
-from .folders import ADAPTER_CONFIG
-from .frozen import frozen_copy, is_quantized, keep_packing
+from .adapters import Adapter, attach, read_adapter, require_lora, restore_trained_base
+from .folders import ADAPTER_CONFIG, adapter_in, folder_or_name
+from .frozen import frozen_copy, is_quantized, prevent_repacking
 from seqlab.models.loading import (
+    IN_FP32,
     TRIMMED,
+    Loading,
     ModelSource,
     TokenizerSource,
-    adapter_in,
     base_of,
-    folder_or_name,
     load_config,
     load_pretrained,
+    loading_of,
+    note_loading,
     tokenizer_of,
     without_progress_bars,
 )
 from .lora import lora_options
 from .memory import free_memory
 from .merging import Merge, has_adapters
-from .origin import IN_FP32, Loading, loading_of, note_loading
 from .precision import as_dtype
 from ..notices import in_bytes
 
@@ -56,7 +57,9 @@ def open_model(
     if folder := adapter_in(name):
         base, of_base = base_of(folder, loading)
         with without_progress_bars():
-            model = as_trained(_merged(*open_model(base, auto_class, replace(of_base, dtype=None))), folder)
+            model = restore_trained_base(
+                _merged(*open_model(base, auto_class, replace(of_base, dtype=None))), folder
+            )
         if dtype := as_dtype(loading.dtype):  # only now, as rounding would change the digest of the base
             model = frozen_copy(model, model.device, dtype)
         adapter, table = read_adapter(folder), model.get_input_embeddings().weight
@@ -141,7 +144,7 @@ def load_model(
         model, loading = _merged_in_memory(model), replace(loading, is_as_named=False)
         model.config = deepcopy(model.config)
     note_loading(model, loading)
-    keep_packing(model)
+    prevent_repacking(model)
     return model, matching_tokenizer(model, tokenizer, loading)
 
 

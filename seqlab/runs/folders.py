@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MODEL_RECORD', 'CARD', 'NEWER_CARD', 'FORMAT', 'delete_files', 'delete_folder', 'file_digest', 'file_digests',
-           'add_files', 'surviving', 'settle', 'replacing']
+           'add_files', 'current_folder', 'finish_replacing', 'replacing']
 
 # %% ../../nbs/runs/folders.ipynb #49a6ddb4
 import os
@@ -136,15 +136,15 @@ def _former(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.former")
 
 
-def surviving(folder: Path) -> Path:
+def current_folder(folder: Path) -> Path:
     """`folder`, or its former self if a crash came while it was being replaced."""
     return _former(folder) if _former(folder).exists() and not folder.exists() else folder
 
 
-def settle(folder: Path) -> None:
+def finish_replacing(folder: Path) -> None:
     """Finish or undo a replacement of `folder` that a crash has cut short."""
     partial, former = folder.with_name(".partial"), _former(folder)
-    if surviving(folder) != folder:
+    if current_folder(folder) != folder:
         former.rename(folder)
     delete_folder(partial)
     if former.is_symlink():
@@ -159,7 +159,7 @@ def settle(folder: Path) -> None:
 def replacing(folder: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `folder` if the block succeeds."""
     partial = folder.with_name(".partial")
-    settle(folder)
+    finish_replacing(folder)
     partial.mkdir(parents=True)
     try:
         yield partial
@@ -168,4 +168,4 @@ def replacing(folder: Path) -> Iterator[Path]:
             folder.rename(_former(folder))
         partial.rename(folder)
     finally:
-        settle(folder)
+        finish_replacing(folder)

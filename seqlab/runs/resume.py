@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..notices import notify
 from .checkpoint import checkpoints_in, set_aside_damaged
 from .files import needing_room
-from .folders import settle
+from .folders import finish_replacing
 from .run import RECORD, Run
 
 # %% ../../nbs/runs/resume.ipynb #e4085053
@@ -68,7 +68,7 @@ def claim(folder: Path) -> Iterator[None]:
         held = _lock(folder)
     with held, only_trainer():
         with needing_room(folder, "the run's records", 0):
-            settle(folder / "model")
+            finish_replacing(folder / "model")
             set_aside_damaged(folder / "checkpoints")
         yield
 

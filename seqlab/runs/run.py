@@ -22,7 +22,7 @@ from ..display.plots import Plot
 from ..errors import InputError
 from ..metrics.names import is_lower_better, metric_label
 from .files import read_log, read_versioned
-from .folders import FORMAT, MODEL_RECORD, surviving
+from .folders import FORMAT, MODEL_RECORD, current_folder
 
 # %% ../../nbs/runs/run.ipynb #e60d8103
 def _signed(metrics: Mapping[str, Any], name: str, is_lower: bool) -> float:
@@ -77,7 +77,7 @@ class Run:
     @property
     def model_dir(self) -> Path:
         """The best model by validation, or else the last."""
-        return surviving(self.folder / "model")
+        return current_folder(self.folder / "model")
 
     @property
     def adapter_dir(self) -> Path | None:

@@ -21,9 +21,8 @@ from transformers import (
 )
 
 from ..errors import InputError
-from ..models.loading import ModelSource, load_config
+from ..models.loading import IN_FP32, Loading, ModelSource, load_config
 from ..models.opening import load_model
-from ..models.origin import IN_FP32, Loading
 
 # %% ../../nbs/tasks/encoders.ipynb #7d861093
 def encoder_config(model: ModelSource | PreTrainedConfig, loading: Loading = IN_FP32) -> PreTrainedConfig:

@@ -24,8 +24,7 @@ from ..inference.loading import load_encoder_decoder
 from ..inference.summarizer import customary_prefix, longest_document
 from ..metrics.measures import OwnMetric
 from ..metrics.rouge import rouge
-from ..models.loading import ModelSource, TokenizerSource
-from ..models.origin import Loading
+from ..models.loading import Loading, ModelSource, TokenizerSource
 from ..models.precision import Dtype
 from ..models.usage import trained_usage
 from ..notices import counted

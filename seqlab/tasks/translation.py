@@ -24,8 +24,7 @@ from ..inference.decoding import store_generation, undo_untrained_generation
 from ..inference.loading import load_encoder_decoder
 from ..metrics.measures import OwnMetric
 from ..metrics.translation import translation_scores
-from ..models.loading import ModelSource, TokenizerSource
-from ..models.origin import Loading
+from ..models.loading import Loading, ModelSource, TokenizerSource
 from ..models.precision import Dtype
 from ..models.usage import trained_usage
 from ..notices import notify

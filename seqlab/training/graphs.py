@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..batching.collate import Collated
-from ..models.gradient_checkpointing import uses_checkpointing
+from ..models.layers import uses_checkpointing
 
 # %% ../../nbs/training/graphs.ipynb #2575776d
 def why_not_replayable(model: PreTrainedModel) -> str | None:

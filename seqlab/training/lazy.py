@@ -17,10 +17,9 @@ from transformers import PreTrainedModel
 
 from ..models.adapters import adapter_of, attach, stored_dtype
 from ..models.frozen import is_quantized, require_trainable
-from ..models.loading import TRIMMED
+from ..models.loading import TRIMMED, loading_of, note_loading
 from ..models.memory import free_memory
 from ..models.merging import Merge
-from ..models.origin import loading_of, note_loading
 from ..models.precision import as_dtype
 from ..models.weights import stored_tensors, upcast_copy
 from .task import Task

@@ -23,7 +23,7 @@ from ..corpora.addresses import addresses_text
 from ..distributed.comm import any_rank, barrier, gather, synchronised_errors
 from ..distributed.launch import check_devices
 from ..distributed.processes import only_trainer, processes
-from ..distributed.signals import Stop, signals_set
+from ..distributed.signals import Stop, stop_on_signals
 from ..errors import InputError
 from ..notices import notify
 from ..runs.background import BackgroundSaver
@@ -245,7 +245,7 @@ def run_training(
         )
     if config.fsdp and (config.devices or present) == 1:
         notify("fsdp=True does nothing on one device.")
-    with signals_set(stop), on_initial_model(task):
+    with stop_on_signals(stop), on_initial_model(task):
         how = _train_elsewhere if (config.devices or 1) > present else _train_here
         run = how(task, path, config, callbacks=callbacks, stop=stop, progress=progress)
     if stop.signal:

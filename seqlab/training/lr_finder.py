@@ -25,7 +25,7 @@ from ..display.plots import Plot, label, new_plot
 from ..display.progress_bars import progress_bar
 from ..distributed.comm import any_rank, synchronised_errors
 from ..distributed.processes import only_trainer, processes
-from ..distributed.signals import interrupt_sets
+from ..distributed.signals import stop_on_interrupt
 from ..errors import InputError, require_number, require_whole_number, unknown_name
 from ..notices import counted, notify
 from .config import OPTIONS, TrainConfig
@@ -185,7 +185,7 @@ def find_lr(
     with ExitStack() as stack:
         stack.enter_context(synchronised_errors())
         stack.enter_context(only_trainer())
-        stack.enter_context(interrupt_sets(stop))
+        stack.enter_context(stop_on_interrupt(stop))
         stack.enter_context(_same_randomness())
         stack.enter_context(on_initial_model(task))
         stack.enter_context(_same_arrangement(task.model))

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from ..batching.batch import Batch
 from ..corpora.addresses import addresses_text
-from ..models.gradient_checkpointing import uses_checkpointing
+from ..models.layers import uses_checkpointing
 from ..models.memory import OutOfMemory, is_out_of_memory
 from .settings import Settings
 

@@ -19,12 +19,10 @@ from ..batching.collate import EXACT, FLAT, Collated
 from ..losses.cross_entropy import Loss, loss_from_logits
 from ..losses.lm_head import LabelIndex, TableGradient, loss_from_hidden
 from ..models import attention
-from ..models.block_attention import BlockAttention
+from ..models.cpu_kernels import BlockAttention
 from ..models.families import family_of, logit_scale_and_cap
-from ..models.gradient_checkpointing import uses_checkpointing
 from ..models.isolation import isolating_arguments, uses_flash
-from ..models.last_layer import only_labelled_positions
-from ..models.layers import using_methods
+from ..models.layers import only_labelled_positions, uses_checkpointing, using_methods
 from ..models.lora import methods_without_copies, without_input_casts
 from ..models.precision import autocast
 from .task import Inputs, Task, label_shift

@@ -20,9 +20,8 @@ from ..distributed.comm import in_lockstep
 from ..distributed.fsdp import whole
 from ..models.adapters import adapter_of, attach, describe_base, read_adapter, save_adapter, stored_dtype
 from ..models.folders import ADAPTER, has_weights
-from ..models.loading import TRIMMED, without_progress_bars
+from ..models.loading import TRIMMED, loading_of, without_progress_bars
 from ..models.merging import Merge
-from ..models.origin import loading_of
 from ..models.shard_saving import save_in_shards, saved_config
 from ..models.weights import host_copy, stored_tensors
 from ..notices import notify

@@ -16,8 +16,8 @@ from ..distributed.comm import gather
 from ..distributed.processes import hardware, processes
 from ..errors import InputError, require_number
 from ..models.frozen import bitsandbytes, is_quantized
+from ..models.loading import loading_of
 from ..models.lora import lora_options
-from ..models.origin import loading_of
 from ..models.precision import Hardware, automatic_precision
 from ..notices import notify
 from ..runs.run import Run

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ..disk.errors import writing_temporary
 from ..errors import InputError
-from ..models.origin import loading_of
+from ..models.loading import loading_of
 from ..models.tokenizer_classes import has_custom_code
 from ..notices import notify
 from ..runs.checkpoint import checkpoints_in, step_of

@@ -22,8 +22,8 @@ from ..distributed.processes import processes
 from ..distributed.strategy import Strategy, strategy_for
 from ..models import precision
 from ..models.attention import without_cudnn_attention
-from ..models.dropout import FastDropout
-from ..models.gradient_checkpointing import enable_checkpointing, uses_checkpointing
+from ..models.cpu_kernels import FastDropout
+from ..models.layers import enable_checkpointing, uses_checkpointing
 from ..models.lora import adapter_scales
 from ..models.memory import fits
 from ..notices import notify

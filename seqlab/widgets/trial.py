@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from ..errors import InputError
 from ..inference.loading import Placement
-from ..models.loading import load_tokenizer
-from ..models.origin import Loading, loading_of
+from ..models.loading import Loading, load_tokenizer, loading_of
 from ..notices import notify
 from ..runs.checkpoint import step_of
 from ..runs.files import as_json

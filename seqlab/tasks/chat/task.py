@@ -33,9 +33,8 @@ from ...losses.cross_entropy import Loss
 from ...metrics.measures import OwnMetric
 from ...models.frozen import require_trainable
 from ...models.isolation import isolating_arguments, require_causal, why_not_isolated
-from ...models.loading import ModelSource, TokenizerSource
+from ...models.loading import Loading, ModelSource, TokenizerSource
 from ...models.opening import load_model
-from ...models.origin import Loading
 from ...models.precision import Dtype
 from ...models.usage import remember_usage, trained_usage
 from ...objectives.answers import Unclear

@@ -25,8 +25,7 @@ from ...corpora.documents import read_documents
 from ...errors import InputError, require_whole_number
 from ...inference.generate import source_side
 from ...inference.loading import load_encoder_decoder
-from ...models.loading import ModelSource, TokenizerSource
-from ...models.origin import Loading
+from ...models.loading import Loading, ModelSource, TokenizerSource
 from ...models.precision import Dtype
 from ...objectives.denoisers import HIGHEST_RATE, Fit, Mixture, choose_denoisers
 from .examples import WindowRows

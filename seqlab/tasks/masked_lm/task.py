@@ -27,8 +27,7 @@ from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number
 from ...inference.generate import length_limit
 from ...losses.cross_entropy import Loss, loss_from_logits
-from ...models.loading import ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
-from ...models.origin import Loading
+from ...models.loading import Loading, ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
 from ...models.precision import Dtype
 from ...objectives.masks import Masking
 from ...objectives.passages import Passages
