@@ -50,7 +50,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def folders(tiny_folder):
-    """The tiny models that `five_jobs.build` takes."""
+    """The tiny models that `tiny_jobs.build` takes."""
     return {family: tiny_folder(family) for family in ("t5", "bart")}
 
 

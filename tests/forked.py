@@ -13,7 +13,7 @@ from unittest import mock
 import cloudpickle
 from tqdm import tqdm
 
-_PRELOADED = ["five_jobs", "peft", "pytest", "torch.distributed.fsdp", "torch._dynamo"]
+_PRELOADED = ["tiny_jobs", "peft", "pytest", "torch.distributed.fsdp", "torch._dynamo"]
 _LONGEST_WAIT = 300
 
 

@@ -16,8 +16,8 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from five_jobs import FAMILIES, JOBS, assert_identical, build
 from forked import Process, result
+from tiny_jobs import FAMILIES, JOBS, assert_identical, build
 from tiny_models import save_tiny_model
 
 import seqlab as sl

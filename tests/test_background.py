@@ -7,8 +7,8 @@ import threading
 import time
 
 import pytest
-from five_jobs import assert_identical, build
 from forked import Process
+from tiny_jobs import assert_identical, build
 from tiny_tasks import assert_same_weights, weights
 
 import seqlab as sl

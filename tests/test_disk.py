@@ -14,10 +14,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from five_jobs import build
 from forked import Process
 from tiny_chat import counting, tiny_chat_task
 from tiny_encoders import documents, tokenizer_of
+from tiny_jobs import build
 from tiny_models import PAIRS
 
 import seqlab as sl

@@ -10,11 +10,11 @@ import pytest
 import sacrebleu
 import torch
 import transformers as hf
-from five_jobs import build
 from markdown_it import MarkdownIt
 from sacrebleu.significance import PairedTest
 from tiny_chat import chat, counting, tiny_model, tiny_tokenizer
 from tiny_encoders import config_of, tokenizer_of
+from tiny_jobs import build
 from tiny_models import FAMILIES, LANGUAGES, PAIRS
 
 import seqlab as sl

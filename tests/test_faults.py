@@ -11,10 +11,10 @@ from itertools import count
 
 import pytest
 import torch
-from five_jobs import JOBS, assert_alike, assert_identical, build, last_state
 from forked import Process, result
 from kills import kill_and_resume
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny_jobs import JOBS, assert_alike, assert_identical, build, last_state
 from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, interrupt_at, sgd, weights
 

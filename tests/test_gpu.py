@@ -4,10 +4,10 @@ import threading
 
 import pytest
 import torch
-from five_jobs import JOBS, build
 from test_chat_packing import check_that_neighbours_are_blind
 from test_gpu_path import stepping
 from tiny_chat import counting, tiny_chat_task, tiny_model, tiny_tokenizer
+from tiny_jobs import JOBS, build
 from tiny_models import PAIRS
 from tiny_tasks import interrupt_at, translation
 from transformers.utils import is_flash_attn_2_available

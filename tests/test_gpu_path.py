@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from five_jobs import JOBS, assert_alike, assert_identical, build, last_state
 from gpu_path import WAITS, TapeCapturer, flash, take_gpu_path
 from test_faults import limit_memory
 from test_ranks import together
+from tiny_jobs import JOBS, assert_alike, assert_identical, build, last_state
 from tiny_tasks import NextToken, TwoLosses, assert_same_weights, interrupt_at, sgd, translation, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 

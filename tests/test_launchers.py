@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from five_jobs import assert_alike, last_state
 from forked import free_port
 from test_widget_training import ask, held_at, named, offered, shown
+from tiny_jobs import assert_alike, last_state
 from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, translation, weights
 

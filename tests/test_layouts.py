@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
-from five_jobs import JOBS, build
 from gpu_path import flash, lengths
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_chat import counting, examples, tiny_chat_task, tiny_model, tiny_tokenizer
 from tiny_encoders import ENCODERS, config_of, documents, tokenizer_of
+from tiny_jobs import JOBS, build
 from tiny_tasks import losses_of, translation
 from torch._subclasses import FakeTensorMode
 

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
 import pytest
-from five_jobs import JOBS, build
 from huggingface_hub import ModelCard, constants
 from markdown_it import MarkdownIt
+from tiny_jobs import JOBS, build
 from tiny_models import LANGUAGES, PAIRS
 from tiny_tasks import translation
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from five_jobs import build
+from tiny_jobs import build
 from tiny_models import PAIRS
 
 import seqlab as sl

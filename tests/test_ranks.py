@@ -11,10 +11,10 @@ from functools import cache, partial
 import psutil
 import pytest
 import torch
-from five_jobs import JOBS, assert_alike, assert_identical, build, last_state
 from forked import Process, on_ranks, result
 from safetensors.torch import load_file
 from test_faults import limit_memory
+from tiny_jobs import JOBS, assert_alike, assert_identical, build, last_state
 from tiny_tasks import assert_same_weights, interrupt_at, translation, weights
 
 import seqlab as sl

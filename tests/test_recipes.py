@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import transformers as hf
-from five_jobs import assert_identical
 from tiny_chat import counting, tiny_model, tiny_tokenizer
 from tiny_encoders import config_of, documents, tokenizer_of
+from tiny_jobs import assert_identical
 from tiny_models import PAIRS
 from tiny_tasks import NextToken
 

@@ -1,4 +1,4 @@
-"""A tiny task for each of the five jobs, with validation, and all that its run leaves to compare."""
+"""A tiny task for each job, with validation, and all that its run leaves to compare."""
 
 import torch
 import transformers as hf
