@@ -55,6 +55,7 @@ _MODULES = {
     "ShardLoader": "shards.loader",
     "MaskedLM": "tasks.masked_lm.task",
     "Denoising": "tasks.denoising.task",
+    "CausalLM": "tasks.causal_lm.task",
     "Denoiser": "objectives.denoisers",
     "read_tokens": "shards.token_files",
     "write_tokens": "shards.token_writing",

@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 from denoising_rows import TEXTS
 from safetensors.torch import load_file
-from tiny_chat import counting, tiny_chat_task, tiny_model, tiny_tokenizer
+from tiny_chat import WORDS, counting, tiny_chat_task, tiny_model, tiny_tokenizer
 from tiny_encoders import config_of, documents, tokenizer_of
 from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, timeless, translation
@@ -13,10 +13,10 @@ import seqlab as sl
 import seqlab.training.loop  # for the forks, as are the classes below
 from seqlab.runs.checkpoint import checkpoints_in
 
-_ = sl.Translation, sl.Summarization, sl.MaskedLM, sl.Denoising, sl.Chat
+_ = sl.Translation, sl.Summarization, sl.MaskedLM, sl.Denoising, sl.Chat, sl.CausalLM
 _ = hf.T5ForConditionalGeneration, hf.BartForConditionalGeneration, hf.BertForPreTraining, hf.LlamaForCausalLM
 
-JOBS = ("translation", "summarization", "masked_lm", "denoising", "chat")
+JOBS = ("translation", "summarization", "masked_lm", "denoising", "chat", "causal_lm")
 FAMILIES = ("t5", "bart")
 _BRIEF = {"generation": {"max_new_tokens": 3}}
 
@@ -43,6 +43,13 @@ def build(job, folders, dropout=0.0):
             model = tiny_model(tokenizer, attention_dropout=dropout)
             options = {"valid": counting(5), "max_length": 48, **_BRIEF}
             return tiny_chat_task(counting(24), tokenizer=tokenizer, model=model, **options)
+        case "causal_lm":
+            tokenizer = tiny_tokenizer()
+            model = tiny_model(tokenizer, attention_dropout=dropout)
+            blend = [2, [text[:90] for text in TEXTS[1:7]], 1, WORDS]
+            return sl.CausalLM(
+                model, blend, valid=[*WORDS[:3], TEXTS[8][:90]], tokenizer=tokenizer, max_length=32
+            )
     raise ValueError(job)
 
 

@@ -47,7 +47,7 @@ def _chat(arguments: Namespace) -> Any:
         else None
     )
     options = given(arguments, "template", "template_options", "loss", "max_length", "too_long")
-    options |= given(arguments, "pack", "drop_refused", "scored_rows", "cache")
+    options |= given(arguments, "pack", "drop_refused", "scored_rows", "cache", "best_by", "subwords", "trim")
     if options.get("template", "").endswith(".jinja"):
         options["template"] = "\n".join(read_lines(options["template"]))
     options["generation"] = given(arguments, "max_new_tokens")
@@ -76,6 +76,11 @@ def add_chat(jobs: Commands) -> None:
     )
     parser.add_argument("--no-cache", dest="cache", action="store_false", help="keep no prepared rows")
     parser.add_argument("--scored-rows", type=int, help="validation rows to reply to (default: 4)")
+    parser.add_argument(
+        "--best-by", metavar="METRIC", help="chooses the saved model, as chrf (default: loss)"
+    )
+    parser.add_argument("--subwords", type=int, metavar="N", help="learn this many new subwords")
+    parser.add_argument("--trim", action="store_true", help="drop the tokens that the corpus does not use")
     parser.add_argument("--max-new-tokens", type=int, help="most tokens in a reply")
 
 # %% ../../nbs/cli/chat.ipynb #4322f6b4

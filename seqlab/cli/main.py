@@ -15,7 +15,7 @@ from .audit import add_audit
 from .chat import add_chat, add_reply
 from .coverage import add_coverage
 from .demo import add_demo
-from .denoising import add_denoising, add_tokenize
+from .denoising import add_causal_lm, add_denoising, add_tokenize
 from .masking import add_masked_lm, add_shards
 from .scoring import add_score
 from .studies import add_compare, add_evaluate, add_run
@@ -42,6 +42,7 @@ def _parser() -> ArgumentParser:
     add_chat(jobs)
     add_masked_lm(jobs)
     add_denoising(jobs)
+    add_causal_lm(jobs)
     add_translate(commands)
     add_export(commands)
     add_summarize(commands)

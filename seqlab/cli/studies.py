@@ -54,7 +54,10 @@ def add_evaluate(commands: Commands) -> None:
     add = parser.add_argument
     add("system", help="a run's folder, a model's folder, a hub name, an export, or a file of outputs")
     add("test", nargs="+", help="the test set: one file, or a file of sources and files of references")
-    add("--job", help="translation, summarization, chat, masked-lm or denoising (default: the model's)")
+    add(
+        "--job",
+        help="translation, summarization, chat, masked-lm, denoising or causal-lm (default: the model's)",
+    )
     add("--output-dir", help="a folder to save the evaluation in, for seqlab compare")
     add("--references", nargs="+", metavar="NAME", help="columns or files with further references")
     add("--metrics", nargs="+", metavar="NAME", help="further scores, such as ter or plain_chrf")

@@ -65,7 +65,9 @@ def _job_of_model(config: Any, test: Any, options: Mapping[str, Any]) -> Job:
     if job := _job_of_test(test, options) or trained:
         return job
     if not config.is_encoder_decoder:
-        return named_job("masked-lm" if type(config) in MODEL_FOR_MASKED_LM_MAPPING else "chat")
+        is_text = isinstance(test, Dataset) and test.column_names == ["text", "line", "file"]
+        of_decoder = "causal-lm" if is_text else "chat"
+        return named_job("masked-lm" if type(config) in MODEL_FOR_MASKED_LM_MAPPING else of_decoder)
     if isinstance(test, Dataset) and "text" in test.features:
         return named_job("denoising")
     raise InputError(
@@ -166,7 +168,8 @@ def evaluate(
 
     system: a run, a model's folder or Hub name, a loaded model or an export; or a file or list of outputs.
     test: a reader's dataset, or anything that the job's reader reads, or (sources, references, ...) as files.
-    job: "translation", "summarization", "chat", "masked-lm" or "denoising"; by default the model's own.
+    job: "translation", "summarization", "chat", "masked-lm", "denoising" or "causal-lm"; by default
+        the model's own.
     references: further references, as names of the test set's columns or as files with one on each line.
     metrics: further scores: "plain_chrf", "ter", any other key of `translation_scores` or `rouge`, or your
         own function of (predictions, references), which gives a number for each row.

@@ -72,6 +72,7 @@ JOBS = [
     Job("chat", "Chat", read_conversations, chat_examples, "systems.ResponderOnTest", _ROUGE, "messages"),
     Job("masked-lm", "MaskedLM", read_documents, document_examples, "pseudo_likelihood.MaskedLMOnTest"),
     Job("denoising", "Denoising", read_documents, document_examples, "pseudo_likelihood.DenoiserOnTest"),
+    Job("causal-lm", "CausalLM", read_documents, document_examples, "next_token.CausalLMOnTest"),
 ]
 
 

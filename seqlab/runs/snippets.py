@@ -77,6 +77,16 @@ def _denoising(usage: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> 
     ]
 
 # %% ../../nbs/runs/snippets.ipynb #aeac2802
+def _causal_lm(usage: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    return [
+        *_loading("AutoModelForCausalLM"),
+        "",
+        f'text = {usage["start_token"]!r} + "Your text goes"  # each document starts with this token',
+        'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt")',
+        "output = tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0], skip_special_tokens=True)",
+    ]
+
+
 class Usage(NamedTuple):
     """How a job's models are listed on the Hub, and used."""
 
@@ -92,6 +102,7 @@ USAGES = {
     "Translation": Usage("translation", _text_to_text),
     "Summarization": Usage("summarization", _text_to_text),
     "Chat": Usage("text-generation", _chat),
+    "CausalLM": Usage("text-generation", _causal_lm),
     "MaskedLM": Usage("fill-mask", _masked_lm),
     "Denoising": Usage(None, _denoising),
 }

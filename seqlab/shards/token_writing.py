@@ -84,6 +84,7 @@ def encode_in_parts(
     dropped: Callable[[Document, str], object],
     *,
     sentences: bool = False,
+    keep_whitespace: bool = False,
 ) -> Iterator[Documents]:
     """The ids of `documents`, in their order."""
     part, size = [], 0
@@ -91,9 +92,11 @@ def encode_in_parts(
         part.append(document)
         size += len(document.text) + 100
         if size > _PART_CHARACTERS:
-            yield encode_documents(part, tokenizer, dropped, sentences=sentences)
+            yield encode_documents(
+                part, tokenizer, dropped, sentences=sentences, keep_whitespace=keep_whitespace
+            )
             part, size = [], 0
-    yield encode_documents(part, tokenizer, dropped, sentences=sentences)
+    yield encode_documents(part, tokenizer, dropped, sentences=sentences, keep_whitespace=keep_whitespace)
 
 
 def sequences_of(part: Documents) -> Iterator[list[NDArray[Any]]]:
@@ -113,11 +116,13 @@ def write_tokens(
     tokenizer: TokenizerSource,
     split_sentences: bool = False,
     append_eod: bool = False,
+    keep_whitespace: bool = False,
 ) -> TokenFile:
     """Tokenize what `read_documents` reads into `prefix.bin` and `prefix.idx`, which must be new.
 
     split_sentences: whether each sentence is a sequence of its own, as NeMo's T5 recipe expects.
     append_eod: whether each document ends with the tokenizer's EOS.
+    keep_whitespace: whether line breaks and indentation are kept, as `CausalLM` keeps them in text.
     """
     loaded, dropped, unknown = load_tokenizer(tokenizer), Counter[str](), 0
     end = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
@@ -130,7 +135,11 @@ def write_tokens(
         nonlocal unknown
         kept, stream = 0, stream_documents(documents)
         for part in encode_in_parts(
-            stream, loaded, lambda _, why: dropped.update([why]), sentences=split_sentences
+            stream,
+            loaded,
+            lambda _, why: dropped.update([why]),
+            sentences=split_sentences,
+            keep_whitespace=keep_whitespace,
         ):
             kept += len(part)
             unknown += int(np.count_nonzero(part.ids == loaded.unk_token_id))

@@ -8,6 +8,7 @@ __all__ = ['encode_documents', 'vocabulary_pieces', 'encoder_tokens']
 # %% ../../nbs/shards/tokenizing.ipynb #c346aba9
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from tempfile import TemporaryFile
 
 import numpy as np
@@ -20,26 +21,29 @@ from ..errors import InputError
 from ..objectives.passages import Documents, EncoderTokens
 from ..text.preparation import prepare_text
 from ..text.sentences import split_sentences
-from ..vocab.encoding import encode_texts, special_ends, special_tokens
+from ..vocab.encoding import encode_texts, encode_within, special_ends, special_tokens
 
 # %% ../../nbs/shards/tokenizing.ipynb #f851cea3
 _PART_CHARACTERS = 20_000
 _CALL_CHARACTERS = 200_000
 
 
-def _parts(text: str) -> Iterator[str]:
-    text, start = prepare_text(text), 0
+def _parts(text: str, keep_whitespace: bool) -> Iterator[str]:
+    text, start = text if keep_whitespace and not text.isspace() else prepare_text(text), 0
     while (space := text.find(" ", start + _PART_CHARACTERS)) > 0:
         yield text[start:space]
         start = space + 1
     yield text[start:]
 
 
-def _encode_parts(tokenizer: PreTrainedTokenizerBase, texts: list[tuple[str, bool]]) -> Iterator[list[int]]:
+def _encode_parts(
+    tokenizer: PreTrainedTokenizerBase, texts: list[tuple[str, bool]], keep_whitespace: bool
+) -> Iterator[list[int]]:
     """The bare ids of each text, which is marked if it continues a document."""
     leading, trailing = special_ends(tokenizer)
+    encode = partial(encode_within, tokenizer, limit=None, keep_whitespace=keep_whitespace)
     opening, continuing = (
-        iter(encode_texts(tokenizer, [text for text, later in texts if later == wanted], prefix=" " * wanted))
+        iter(encode([text for text, later in texts if later == wanted], prefix=" " * wanted)[0])
         for wanted in (False, True)
     )
     for _, later in texts:
@@ -48,19 +52,19 @@ def _encode_parts(tokenizer: PreTrainedTokenizerBase, texts: list[tuple[str, boo
 
 
 def _encoded(
-    documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase, sentences: bool
+    documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase, sentences: bool, keep_whitespace: bool
 ) -> Iterator[tuple[Document, bool, bool, list[int]]]:
     """For each part: its document, whether it starts that, whether it starts a sentence, and its ids."""
     waiting: list[tuple[Document, bool, bool, str]] = []
     size = 0
 
     def flush() -> Iterator[tuple[Document, bool, bool, list[int]]]:
-        rows = _encode_parts(tokenizer, [(text, not opens) for _, opens, _, text in waiting])
+        rows = _encode_parts(tokenizer, [(text, not opens) for _, opens, _, text in waiting], keep_whitespace)
         return ((*part[:3], ids) for part, ids in zip(waiting, rows, strict=True))
 
     for document in documents:
         for number, sentence in enumerate((sentences and split_sentences(document.text)) or [document.text]):
-            for place, text in enumerate(_parts(sentence)):
+            for place, text in enumerate(_parts(sentence, keep_whitespace)):
                 waiting.append((document, number == place == 0, place == 0, text))
                 size += len(text) + 50
                 if size > _CALL_CHARACTERS:
@@ -92,11 +96,14 @@ def encode_documents(
     dropped: Callable[[Document, str], object],
     *,
     sentences: bool = False,
+    keep_whitespace: bool = False,
 ) -> Documents:
     """The ids of `documents`, mapped from a temporary file. `sentences` also finds where those start."""
     offsets, starts, lines, unknown = array("q", [0]), array("q"), array("q"), tokenizer.unk_token_id
     with writing_temporary("the corpus's tokens"), TemporaryFile() as file:
-        for document, ids, sentence_starts in _whole(_encoded(documents, tokenizer, sentences)):
+        for document, ids, sentence_starts in _whole(
+            _encoded(documents, tokenizer, sentences, keep_whitespace)
+        ):
             if all(index == unknown for index in ids):
                 dropped(document, "only unknown tokens" if ids else "empty")
                 continue

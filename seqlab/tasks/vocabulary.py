@@ -60,7 +60,12 @@ class Vocabulary:
         return extend_and_list(tokenizer, valid(), model)[0] if self.subwords else tokenizer
 
     def fit(
-        self, model: PreTrainedModel | None, tokenizer: PreTrainedTokenizerBase, train: Texts, valid: Texts
+        self,
+        model: PreTrainedModel | None,
+        tokenizer: PreTrainedTokenizerBase,
+        train: Texts,
+        valid: Texts,
+        verbatim: Iterable[str] = (),
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, list[str]]:
         """The model and tokenizer to train, and the tokens that they gained. A new model is None as yet."""
         if self.trim and model is None:
@@ -70,7 +75,7 @@ class Vocabulary:
         if not self.trim:
             return model, fitted, added
         characters = {character for lines in line_batches(valid()) for character in "".join(lines)}
-        model, fitted = trim_vocabulary(model, fitted, chain(train(), sorted(characters)))
+        model, fitted = trim_vocabulary(model, fitted, chain(train(), sorted(characters)), verbatim=verbatim)
         kept = fitted.get_vocab()
         return model, fitted, [token for token in added if token in kept]
 

@@ -30,7 +30,8 @@ def bits_per_character(task: Task, metrics: Mapping[str, float], batch_tokens: i
             tokens += int(task.counts(batch)["token"].sum())
             yield from (row[row != NO_LOSS] for row in batch.arrays["labels"])
 
-    characters = sum(map(len, decode_texts(task.tokenizer, labelled())))
+    decoded = sum(map(len, decode_texts(task.tokenizer, labelled())))
+    characters = task.validation_characters or decoded
     loss = metrics.get("loss_token", metrics["loss"])
     return {BITS: loss * tokens / characters / math.log(2)} if characters else {}
 

@@ -78,6 +78,7 @@ class Task(ABC):
     predicts_text: bool = False  # whether the labels are whole texts, which gives bits per character
     recipe: Mapping[str, Any] = {}  # the task's part of the `recipe.yaml` of its runs
     untrained_ids: Sequence[int] = ()  # old tokens whose rows must learn under LoRA, as added ones do
+    validation_characters: int | None = None  # in all validation labels; None: count them by decoding
     scored_rows: int = 0  # how many validation rows `predict` writes an output for
 
     @abstractmethod

@@ -8,6 +8,7 @@ __all__ = ['special_ends', 'special_tokens', 'encode_within', 'encode_texts', 't
 # %% ../../nbs/vocab/encoding.ipynb #3a08a380
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,7 @@ def encode_within(
     target: bool = False,
     prefix: str = "",
     moses: bool = False,
+    keep_whitespace: bool = False,
 ) -> tuple[list[list[int]], list[int]]:
     """The rows of `encode_texts`, cut to `limit` ids with their closing tokens, and their uncut lengths."""
     leading, trailing = _ends(tokenizer, target)
@@ -111,7 +113,8 @@ def encode_within(
     prefix = unicodedata.normalize("NFC", prefix)
     rows: list[list[int]] = []
     lengths: list[int] = []
-    for group in _calls(prefix + prepare_text(text, moses=moses) for text in texts):
+    prepare = partial(unicodedata.normalize, "NFC") if keep_whitespace else partial(prepare_text, moses=moses)
+    for group in _calls(prefix + prepare(text) for text in texts):
         numbers, parts = zip(*group, strict=True)
         for number, ids in zip(numbers, _bare_ids(tokenizer, list(parts), target, special), strict=True):
             if number == len(rows):

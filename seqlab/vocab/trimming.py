@@ -30,7 +30,7 @@ from seqlab.vocab.embeddings import (
     rows_in_use,
     token_tensors,
 )
-from .kept_tokens import needed_tokens
+from .kept_tokens import needed_tokens, verbatim_ids
 from .renumbering import keep_only, put_back, renumberable
 
 # %% ../../nbs/vocab/trimming.ipynb #e8be52ee
@@ -78,11 +78,16 @@ def _ids_in(other: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerBase) 
 # %% ../../nbs/vocab/trimming.ipynb #7c438ef5
 @torch.no_grad()
 def trim_vocabulary(
-    model: ModelSource, tokenizer: TokenizerSource | None, texts: Iterable[Any]
+    model: ModelSource,
+    tokenizer: TokenizerSource | None,
+    texts: Iterable[Any],
+    *,
+    verbatim: Iterable[str] = (),
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Copies of `model` and `tokenizer` with only the tokens of `texts`, special ones and single characters.
 
     `texts` is read once: a string, strings, pairs or a dataset. Put any prefix of the model's among them.
+    `verbatim` has more texts, whose line breaks and indentation are kept, such as rendered conversations.
     """
     model, full = load_any_model(model, tokenizer)
     if rows_in_use(model, full) < len(full):  # the tokenizer was extended without it
@@ -95,6 +100,7 @@ def trim_vocabulary(
     named = [
         index for place in _named_ids(model) for index in _flat(getattr(*place)) if 0 <= index < len(full)
     ]
+    named += verbatim_ids(full, verbatim)
     small = keep_only(
         full, needed_tokens(full, chain([first], batches)) | {*full.convert_ids_to_tokens(named)}
     )

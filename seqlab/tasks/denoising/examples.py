@@ -17,8 +17,7 @@ from ...errors import InputError
 from ...notices import counted
 from ...objectives.corruption import Corruption, Padded
 from ...objectives.windows import cut_windows
-from .sources import Part
-from ...training.report import DroppedRow, Report
+from ..pretraining.sources import Part, usable_parts
 
 # %% ../../../nbs/tasks/denoising/examples.ipynb #86edef34
 _PART, _START, _LENGTH, _KIND, _LINE = range(5)
@@ -41,8 +40,9 @@ class WindowRows:
 
     def __init__(self, parts: Sequence[Part], role: str, *, across: bool, vocabulary: int) -> None:
         self._across, self._vocabulary = across, vocabulary
-        self.report = Report(read=sum(len(part.documents) + len(part.dropped) for part in parts))
-        self.parts = [part for part in parts if self._account_for(part, named=len(parts) > 1)]
+        self.parts, self.report = usable_parts(
+            parts, vocabulary=vocabulary, shortest=lambda part: 1 if across and part.tokens > 1 else 2
+        )
         if not self.parts:
             raise InputError(
                 f"The {role} corpus has no text of two tokens or more, "
@@ -50,19 +50,6 @@ class WindowRows:
             )
         self.tokens = sum(part.tokens for part in self.parts)
         self.is_blend = role == "training" and self.parts[0].weight is not None
-
-    def _account_for(self, part: Part, named: bool) -> bool:
-        """Report what `part` loses, and say whether anything is left."""
-        part.file.check_ids(self._vocabulary)
-        lengths = np.diff(part.offsets)
-        short = np.flatnonzero(lengths < (1 if self._across and part.tokens > 1 else 2))
-        self.report.dropped_rows += part.dropped + [
-            DroppedRow(part.book.address(line), "only one token" if length else "empty", part.name * named)
-            for line, length in zip(part.lines_of(short).tolist(), lengths[short].tolist(), strict=True)
-        ]
-        if named and len(short) == len(lengths):
-            self.report.notes.append(f"{part.name} has no text here, and is left out.")
-        return len(short) < len(lengths)
 
     def _cut(self, number: int, corruption: Corruption, random: np.random.Generator) -> Ints:
         part, weights = self.parts[number], [each.weight for each in corruption.denoisers]
@@ -138,8 +125,4 @@ class WindowRows:
             yield first, Block(corruption.apply(text, runs, kinds, own), own, runs, kinds, rows[:, _LINE])
 
     def digest(self) -> list[str]:
-        return [
-            f"documents {part.documents.start} to {part.documents.stop} of {part.file.digest()}"
-            + (f", weight {part.weight:.6g}" if self.is_blend else "")
-            for part in self.parts
-        ]
+        return [part.digest(weighted=self.is_blend) for part in self.parts]

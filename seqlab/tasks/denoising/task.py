@@ -13,7 +13,6 @@ from itertools import islice, pairwise
 from typing import Any, Self
 
 import numpy as np
-from datasets import Dataset
 from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
@@ -22,7 +21,7 @@ from ...batching.batch import Batch, Side
 from ...batching.sampler import budget_edges, default_batch_tokens
 from ...corpora.addresses import AddressBook
 from ...corpora.documents import read_documents
-from ...errors import InputError, require_whole_number
+from ...errors import require_whole_number
 from ...inference.generate import source_side
 from ...inference.loading import load_encoder_decoder
 from ...models.loading import Loading, ModelSource, TokenizerSource
@@ -37,11 +36,11 @@ from seqlab.tasks.denoising.models import (
     length_limits,
     marker_names,
     new_model,
+    require_encoder_decoder_config,
     text_frame,
-    tokenizer_for,
 )
-from .sources import as_part, open_splits, split_parts
-from ..encoders import pretraining_lr
+from ..pretraining.new_models import pretraining_lr, tokenizer_for
+from ..pretraining.sources import Splits, open_splits, tokenize_splits
 from ..vocabulary import Vocabulary, report_added
 from ...training.lazy import LazyTask
 from ...training.recipe import records_recipe
@@ -114,8 +113,9 @@ class Denoising(LazyTask):
             objective, denoisers, {name: value for name, value in options.items() if value is not None}
         )
         self._objective, self._across, self._seed = objective, bool(across_documents), seed
-        corpora = open_splits(documents, valid, split)
+        splits = open_splits(documents, valid, split)
         if isinstance(model, PreTrainedConfig):
+            require_encoder_decoder_config(model)
             loaded, config, self.tokenizer = None, model, tokenizer_for(model, tokenizer)
         else:
             loaded, self.tokenizer = load_encoder_decoder(model, tokenizer, loading)
@@ -125,12 +125,13 @@ class Denoising(LazyTask):
         fits = fit_mixture(self.denoisers, self._limits, text_frame(self.tokenizer))
         markers, vocabulary = marker_names(self.denoisers, fits), Vocabulary(extend, subwords, trim)
 
-        train, dev = ([each.corpus for each in opened] for opened in corpora)
-        if not all(isinstance(each, Dataset) for each in train + dev):
+        if not splits.is_text:
             vocabulary = vocabulary.for_tokenized()
-        loaded, self.tokenizer, added = vocabulary.fit(loaded, self.tokenizer, lambda: train, lambda: dev)
+        loaded, self.tokenizer, added = vocabulary.fit(
+            loaded, self.tokenizer, splits.train_texts, splits.valid_texts
+        )
         size = len(self.tokenizer)
-        self._read(*corpora, split=split)
+        self._read(splits)
         self.tokenizer = with_markers(self.tokenizer, markers, loaded)
         self.model = new_model(config, self.tokenizer, seed) if loaded is None else loaded
         self.default_lr = pretraining_lr(self.model) if loaded is None else None
@@ -147,17 +148,10 @@ class Denoising(LazyTask):
         self.report.announce()
         self._defer(model)
 
-    def _read(self, *corpora: Sequence[Any], split: str | None) -> None:
+    def _read(self, splits: Splits) -> None:
         """Tokenize and split the corpora, and start the report."""
         self._book = AddressBook()
-        train, valid = ([as_part(each, self.tokenizer, self._book) for each in opened] for opened in corpora)
-        texts, notes = [part.file.ids for part in train + valid if part.lines is not None], list[str]()
-        if split is not None:
-            train, valid, notes = split_parts(train, split)
-            if not any(part.documents for part in train) and any(len(part.file) for part in train):
-                raise InputError(f"The training split is empty with split={split!r}. Raise its share.")
-        if unread := sum(int(np.count_nonzero(ids == self.tokenizer.unk_token_id)) for ids in texts):
-            notes.append(f"Unknown tokens: {unread:,}. sl.coverage lists what they hide.")
+        train, valid, notes = tokenize_splits(splits, self.tokenizer, self._book)
         reading: dict[str, Any] = {"across": self._across, "vocabulary": len(self.tokenizer)}
         self._train = WindowRows(train, "training", **reading)
         self._valid = WindowRows(valid, "validation", **reading) if valid else None

@@ -38,9 +38,9 @@ from seqlab.tasks.encoders import (
     has_next_sentence_head,
     load_encoder,
     most_tokens,
-    pretraining_lr,
 )
 from .examples import DocumentRows, ShardRows
+from ..pretraining.new_models import pretraining_lr
 from ..vocabulary import Vocabulary, report_added
 from ...text.preparation import prepare_text
 from ...training.lazy import LazyTask
