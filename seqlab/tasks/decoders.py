@@ -9,7 +9,6 @@ __all__ = ['load_decoder', 'template_texts', 'DecoderTask']
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ from ..models.loading import Loading, ModelSource, TokenizerSource
 from ..models.opening import load_model
 from ..models.usage import remember_usage
 from ..training.lazy import LazyTask
-from ..training.optimizers import default_lr
 from ..training.task import Inputs, TokenLoss, declares_labels
 from ..vocab.chat_templates import render_chat
 from ..vocab.embeddings import catch_up_embeddings
@@ -60,19 +58,11 @@ def template_texts(tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
             yield render_chat(tokenizer, {}, [*opening, *exchange, exchange[0]], (), True)
 
 # %% ../../nbs/tasks/decoders.ipynb #6e682ebd
-_HIGHEST_LR = 1e-4  # small models have large weights, and would get a learning rate at which they forget
-
-
 class DecoderTask(LazyTask):
     """A task in which a decoder-only model predicts the next token."""
 
     predicts_text = True
     _packs = False
-
-    @cached_property
-    def default_lr(self) -> float:  # type: ignore[override]
-        """It depends on the size of the weights, which are read only when a run needs this."""
-        return min(_HIGHEST_LR, default_lr(self.current_model))
 
     def _choose_packing(self, wanted: bool, lengths: Ints, max_length: int) -> None:
         """Decide whether examples of these `lengths` are packed, and set the default batch size."""

@@ -9,6 +9,7 @@ __all__ = ['Chat']
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -38,6 +39,7 @@ from .samples import Sample, answer_samples
 from ..decoders import DecoderTask, load_decoder, template_texts
 from ..vocabulary import Vocabulary, report_added
 from ...training.extra_scores import choose_best_by
+from ...training.optimizers import default_lr
 from ...training.recipe import records_recipe
 from ...training.task import Output
 from ...vocab.chat_templates import with_template
@@ -110,6 +112,7 @@ def _template_notes(chat: ChatFormat) -> Iterator[str]:
 
 # %% ../../../nbs/tasks/chat/task.ipynb #6909c62e
 _DEFAULT_LENGTH = 2048
+_HIGHEST_LR = 1e-4  # small models have large weights, and would get a learning rate at which they forget
 _SAMPLE_TOKENS = 64
 _FEW_SAMPLES = 50
 
@@ -207,6 +210,11 @@ class Chat(DecoderTask):
         )
         self.report.announce()
         self._defer(model)
+
+    @cached_property
+    def default_lr(self) -> float:  # type: ignore[override]
+        """It depends on the size of the weights, which are read only when a run needs this."""
+        return min(_HIGHEST_LR, default_lr(self.current_model))
 
     def _set_format(
         self, stock: Any, template: str | None, options: Mapping[str, Any] | None, max_length: int | None
