@@ -90,6 +90,16 @@ class Run:
         return self._saved_model().get("metrics", {})
 
     @property
+    def final_choice(self) -> dict[str, Any]:
+        """Of an averaged or tuned model: the `updates` whose weights it has, and its `generation`."""
+        return self._saved_model().get("final", {})
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """The generation settings that were chosen on validation, with their scores, if any were."""
+        return self.final_choice.get("generation", {})
+
+    @property
     def outputs(self) -> pd.DataFrame:
         """What that model wrote for the validation rows, beside their references."""
         columns = ["line", "source", "prediction", "references", "hit_limit"]
@@ -173,7 +183,11 @@ class Run:
         scores = {name: metrics[name] for name in ("train_loss", "loss", self.best_by) if name in metrics}
         named = {"train_loss": "training loss", "loss": "validation loss"}
         saved = {"model from update": metrics["step"]} if metrics else {}
-        return saved | {named.get(name, metric_label(name)): value for name, value in scores.items()}
+        if len(averaged := self.final_choice.get("updates", [])) > 1:
+            saved = {"model averaged from updates": " + ".join(map(str, averaged))}
+        tuned = {f"tuned {metric_label(name)}": value for name, value in self.generation.items()}
+        tuned = {name: value for name, value in tuned.items() if not isinstance(value, dict | list)}
+        return saved | {named.get(name, metric_label(name)): value for name, value in scores.items()} | tuned
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name} {as_text(value)}" for name, value in self._figures().items())

@@ -40,6 +40,10 @@ def _number(default: float | None, help: str, **named: Any) -> Any:
     return _option(default, help, **{"parse": float, "check": require_number} | named)
 
 
+def _share(help: str) -> Any:
+    return _number(None, help, check=partial(require_number, below=1), shapes_update=True)
+
+
 def _choice(choices: Sequence[str], **named: Any) -> Any:
     first, *others = choices
     return _option(first, f"{first} (default), {', '.join(others)}", str, choices=choices, **named)
@@ -84,15 +88,14 @@ class TrainConfig:
     optimizer: str | Callable[..., Any] = _choice(
         ["adamw", "adamw-8bit", "adafactor", "rms-adamw"], label="Optimizer", shapes_update=True
     )
-    weight_decay: float = _number(0.0, "default: 0", shapes_update=True)
+    weight_decay: float | None = _number(None, "default: 0", shapes_update=True)
     groups: Mapping[str, Mapping[str, float]] | None = _option(None)
     scale_embeddings: bool | None = _option(None, stored=False, shapes_update=True)
     clip_norm: float | None = _number(
         1.0, "largest gradient norm, or 0 for no clipping (default: 1)", shapes_update=True
     )
-    label_smoothing: float = _number(
-        0.0, "default: 0", check=partial(require_number, below=1), shapes_update=True
-    )
+    label_smoothing: float | None = _share("default: 0")
+    dropout: float | None = _share("dropout rate during this run (default: the model's own)")
     batch_tokens: int | None = _count(
         None, "real tokens in an update", label="Tokens an update", shapes_update=True
     )
@@ -138,6 +141,7 @@ class TrainConfig:
         None, "updates between validations", label="Validate every", may_change=True
     )
     patience: int | None = _count(None, "stop after this many validations with no gain", may_change=True)
+    average: int | None = _count(None, "average the weights of this many validations, if that scores better")
 
     def __post_init__(self) -> None:
         _check(self)

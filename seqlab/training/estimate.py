@@ -85,6 +85,8 @@ def _for_less_memory(task: Task, settings: Settings) -> Iterator[dict[str, Any]]
 
 def _for_less_disk(settings: Settings) -> Iterator[dict[str, Any]]:
     yield {"keep_checkpoints": 1}
+    if (settings.average or 1) > 1:
+        yield {"average": 1}
     if not (settings.lora or settings.fsdp):
         yield {"keep_checkpoints": 1, "optimizer": "adamw-8bit"}
     adapters = {} if settings.lora else {"lora": 16}

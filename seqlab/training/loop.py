@@ -33,6 +33,7 @@ from ..runs.run import Run
 from .callbacks import Callback, CallbackList, Progress, guarded
 from .config import TrainConfig
 from .estimate import require_room
+from .final_model import choose_final_model
 from .identity import FROZEN, INITIAL
 from .lazy import on_initial_model
 from .optimizers import Groups, OptimizerFactory
@@ -190,6 +191,7 @@ def _train_here(
             with guarded(progress, stop) as tell_user:
                 lead = int(train_step.is_asynchronous and progress is None)
                 status = _Loop(train_step, recorder, listeners, tell_user, lead).run(stop)
+                status = choose_final_model(train_step, recorder, status, stop)
                 recorder.finish(status, is_hurried=any_rank(bool(stop.signal)))
         except BaseException:
             with suppress(OSError):  # a full disk must not hide the first error
@@ -265,11 +267,12 @@ def train(
     schedule: str | Callable[[int], float] = "cosine",
     warmup: float | None = None,
     optimizer: str | OptimizerFactory = "adamw",
-    weight_decay: float = 0.0,
+    weight_decay: float | None = None,
     groups: Groups | None = None,
     scale_embeddings: bool | None = None,
     clip_norm: float | None = 1.0,
-    label_smoothing: float = 0.0,
+    label_smoothing: float | None = None,
+    dropout: float | None = None,
     batch_tokens: int | None = None,
     micro_batch_tokens: int | None = None,
     precision: str = "auto",
@@ -287,6 +290,7 @@ def train(
     keep_checkpoints: int = 2,
     eval_every: int | None = None,
     patience: int | None = None,
+    average: int | None = None,
     progress: Progress | None = None,
 ) -> Run:
     """Train `task` into `folder`, or resume the run that is there. An interrupt stops it cleanly.
@@ -313,6 +317,8 @@ def train(
     keep_checkpoints: how many of the newest checkpoints are kept.
     eval_every: updates between validations; by default a quarter of the run, from 10 to 1,000.
     patience: stop after this many validations in a row that do not improve.
+    dropout: the dropout rate during this run. By default the model keeps its own.
+    average: average the weights of this many validations, and keep the result if it validates better.
     progress: called with each update's row of the history, before the next update starts.
     """
     options = {name: value for name, value in locals().items() if name not in ("task", "folder", "progress")}

@@ -29,6 +29,7 @@ from .lazy import lazy_model
 from .preparation import new_ids
 from .settings import Settings
 from .task import Task
+from .validated_weights import weights_to_keep
 
 # %% ../../nbs/training/needs.ipynb #29aab03f
 _BYTES_IN_4_BITS = 0.516  # with the scales
@@ -107,6 +108,7 @@ def _activation_bytes(task: Task, settings: Settings, batch: Batch, device: Hard
     config, table = model.config.get_text_config(), model.get_input_embeddings().weight
     has_bias = hasattr(config, "relative_attention_num_buckets")
     has_dropout = any(value for name, value in vars(config).items() if "attention" in name and "drop" in name)
+    has_dropout = has_dropout if settings.dropout is None else bool(settings.dropout)
     keeps_scores = has_bias or attention_of(model) == "eager" or (device.kind == "cpu" and has_dropout)
     kept, largest, stack = 0.0, 0.0, None
     for stack in _stacks(task, batch, settings.micro_batch_tokens):
@@ -152,9 +154,11 @@ def _disk_bytes(
     at_the_end = saved + merged * bool(settings.lora and settings.merge)
     # Under FSDP the slices are written first, and then joined.
     saving = (min(taken, kept + 1) + settings.fsdp) * checkpoint + saved * (task.report.valid is not None)
-    return checkpoint + at_the_end, max(
-        saving, kept * checkpoint + max(at_the_end, 2 * saved * replaces_model)
-    )
+    most = max(saving, kept * checkpoint + max(at_the_end, 2 * saved * replaces_model))
+    # At most the best and the latest are kept, and one more is written before any is deleted.
+    validations, count = -(-steps // settings.eval_every), weights_to_keep(task, settings)
+    least_copies, most_copies = (min(validations, each) for each in (count, 2 * count + (count > 1)))
+    return checkpoint + at_the_end + 4 * trained * least_copies, most + 4 * trained * most_copies
 
 
 class Needs(NamedTuple):

@@ -123,7 +123,8 @@ EXPECTED = ("training data", "validation data", INITIAL, "dropout")
 def _training(config: TrainConfig, run: Run) -> dict[str, Any]:
     asked = {each.name: getattr(config, each.name) for each in fields(TrainConfig)}
     defaults = {each.name: each.default for each in fields(TrainConfig)}
-    chosen = {name: run.settings.get(name) for name in _DECIDING if not (name == "steps" and config.epochs)}
+    deciding = [*_DECIDING, *(name for name in run.settings.get("task_defaults", ()) if name in run.settings)]
+    chosen = {name: run.settings.get(name) for name in deciding if not (name == "steps" and config.epochs)}
     if isinstance(config.lora, int):
         del chosen["lora"]  # a rank says the same in fewer words
     if callable(config.schedule):

@@ -27,7 +27,7 @@ from ..runs.run import RECORD, Run, load_run
 from .config import MAY_CHANGE, TrainConfig
 from .identity import CONFIG, FROZEN, INITIAL, describe_model, model_differences, note_start
 from .lazy import lazy_model
-from .settings import Settings, automatic_choices, carried_over, resolve
+from .settings import Settings, automatic_choices, carried_over, resolve, with_task_defaults
 from .snapshots import restore_initial_weights
 from .task import Task
 from ..vocab.saving import check_custom_tokenizer
@@ -131,7 +131,7 @@ def open_run(task: Task, folder: Path, config: TrainConfig) -> tuple[Run, Settin
             )
         restore_initial_weights(task)  # first, as default rates are derived from the weights
     task.match_run(stored.task_description if stored else None)
-    automatic = automatic_choices(task, config)
+    automatic = automatic_choices(task, with_task_defaults(task, config, stored.settings if stored else {}))
     settings = resolve(task, config, carried_over(stored, automatic) if stored else None)
     description = {
         "task": type(task).__name__,

@@ -29,6 +29,7 @@ from ..models.memory import fits
 from ..notices import notify
 from .allocator import keeping_freed_memory, release_freed_memory
 from .compiled import CompiledPasses
+from .dropout import using_dropout
 from .memory import memory_use, smaller, tidy_errors
 from .metrics import MetricAccumulator, Reading, Sums, means
 from .objective import Objective
@@ -51,6 +52,8 @@ class TrainStep:
         self.prepared = prepare(task, settings, strategy.device, sharded=strategy.is_sharded)
         stack.enter_context(replaced_model(task, model := self.prepared.model))
         stack.callback(lambda: model.eval().zero_grad())
+        if settings.dropout is not None:
+            stack.enter_context(using_dropout(model, settings.dropout))
         model.zero_grad()
         release_freed_memory()
         first = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))

@@ -78,6 +78,7 @@ class Task(ABC):
     predicts_text: bool = False  # whether the labels are whole texts, which gives bits per character
     recipe: Mapping[str, Any] = {}  # the task's part of the `recipe.yaml` of its runs
     untrained_ids: Sequence[int] = ()  # old tokens whose rows must learn under LoRA, as added ones do
+    training_defaults: Mapping[str, Any] = {}  # options of `train`, used where the caller gives None
     scored_rows: int = 0  # how many validation rows `predict` writes an output for
 
     @abstractmethod
@@ -161,6 +162,23 @@ class Task(ABC):
     def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
         """The job's own scores for all the outputs."""
         return {}
+
+    def tune_generation(self) -> Mapping[str, Any]:
+        """Choose how the trained model generates, and store that in `current_model`.
+
+        `train` calls this once when a run finishes, in every process, with the chosen weights in
+        `current_model`. What it leaves in `generation_config` and `config.seqlab` goes into the saved model
+        and is then undone in the task.
+
+        Returns:
+            The chosen settings and their scores, as JSON. They become `run.generation`.
+        """
+        return {}
+
+    @property
+    def tunes_generation(self) -> bool:
+        """Whether to call `tune_generation`. A run then keeps one more copy of the trained weights."""
+        return type(self).tune_generation is not Task.tune_generation
 
     def match_run(self, description: Mapping[str, Any] | None) -> None:  # noqa: B027
         """Before training: keep to an older default if the `description` of a stored run shows one."""
