@@ -22,7 +22,7 @@ from ..display.plots import Plot
 from ..errors import InputError
 from ..metrics.names import is_lower_better, metric_label
 from .files import read_log, read_versioned
-from .folders import FORMAT, MODEL_RECORD, surviving
+from .folders import FORMAT, MODEL_RECORD, current_folder
 
 # %% ../../nbs/runs/run.ipynb #e60d8103
 def _signed(metrics: Mapping[str, Any], name: str, is_lower: bool) -> float:
@@ -77,7 +77,7 @@ class Run:
     @property
     def model_dir(self) -> Path:
         """The best model by validation, or else the last."""
-        return surviving(self.folder / "model")
+        return current_folder(self.folder / "model")
 
     @property
     def adapter_dir(self) -> Path | None:
@@ -88,6 +88,16 @@ class Run:
     def metrics(self) -> dict[str, float]:
         """The step of the model in `model_dir`, its training loss, and its validation figures if any."""
         return self._saved_model().get("metrics", {})
+
+    @property
+    def final_choice(self) -> dict[str, Any]:
+        """Of an averaged or tuned model: the `updates` whose weights it has, and its `generation`."""
+        return self._saved_model().get("final", {})
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """The generation settings that were chosen on validation, with their scores, if any were."""
+        return self.final_choice.get("generation", {})
 
     @property
     def outputs(self) -> pd.DataFrame:
@@ -173,7 +183,11 @@ class Run:
         scores = {name: metrics[name] for name in ("train_loss", "loss", self.best_by) if name in metrics}
         named = {"train_loss": "training loss", "loss": "validation loss"}
         saved = {"model from update": metrics["step"]} if metrics else {}
-        return saved | {named.get(name, metric_label(name)): value for name, value in scores.items()}
+        if len(averaged := self.final_choice.get("updates", [])) > 1:
+            saved = {"model averaged from updates": " + ".join(map(str, averaged))}
+        tuned = {f"tuned {metric_label(name)}": value for name, value in self.generation.items()}
+        tuned = {name: value for name, value in tuned.items() if not isinstance(value, dict | list)}
+        return saved | {named.get(name, metric_label(name)): value for name, value in scores.items()} | tuned
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name} {as_text(value)}" for name, value in self._figures().items())
