@@ -245,3 +245,37 @@ def test_a_prompt_that_is_too_long_is_named_with_the_blank_ones_counted():
     responder = sl.Responder(tiny_model(tokenizer, max_position_embeddings=32), tokenizer=tokenizer)
     with pytest.raises(sl.InputError, match="Prompt number 3 "):
         responder.reply(["", "one", "z" * 40])
+
+
+TURNS = [chat("Count to one", "one", "Count to two", "one two"), chat("Count to three", "one two three")]
+
+
+def test_every_answer_is_scored_and_a_metric_can_choose_the_best_model(tmp_path):
+    bad = [*chat("Count to two", "five"), *chat("Count to one", "one")]
+    bad[1]["weight"] = 0
+    task = tiny_chat_task(
+        [*TURNS, bad], valid=[*TURNS, bad], best_by="chrf", generation={"max_new_tokens": 6}
+    )
+    run = sl.train(task, tmp_path, steps=60, lr=1e-2, precision="fp32", eval_every=30)
+    assert run.outputs.line.tolist() == [1, 1, 2, 3]
+    assert run.outputs.source.tolist() == [f"Count to {word}" for word in ("one", "two", "three", "one")]
+    assert run.outputs.prediction.tolist() == ["one", "one two", "one two three", "one"]
+    assert run.metrics["rouge1"] == 1 and run.metrics["chrf"] == run.validation.chrf.max() == 100
+
+
+def test_a_run_that_scored_only_last_answers_goes_on_in_that_way(tmp_path, monkeypatch):
+    def trained(steps):
+        task = tiny_chat_task(valid=TURNS, generation={"max_new_tokens": 2})
+        return sl.train(task, tmp_path, schedule=sl.schedule("constant", lr=1e-3, warmup=0, steps=steps))
+
+    with monkeypatch.context() as earlier:
+        match_run = sl.Chat.match_run
+        earlier.setattr(sl.Chat, "match_run", lambda task, _: match_run(task, {}))
+        description = trained(1).task_description
+    assert description["scored rows"] == 2 and "scored answers" not in description
+    assert trained(2).outputs.source.tolist() == ["Count to two", "Count to three"]
+
+
+def test_a_metric_on_few_answers_is_called_noisy():
+    assert "from only 4 answers" in str(tiny_chat_task(valid=counting(9), best_by="chrf").report)
+    assert "noisy" not in str(tiny_chat_task(valid=counting(9), best_by="chrf", scored_rows=None).report)

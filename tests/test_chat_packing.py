@@ -110,7 +110,7 @@ def test_flash_attention_is_told_every_edge():
 @pytest.mark.parametrize("family", ["bloom", "mamba"])
 def test_a_model_that_leaks_gets_padding(family, capsys):
     task = task_of(family)
-    assert "Rows are padded, not packed" in capsys.readouterr().err
+    assert "Examples are padded, not packed" in capsys.readouterr().err
     [batch] = task.batches(batch_tokens=4096)
     assert len(batch["attention_mask"]) == 12 and task.model(**batch).loss.isfinite()
 

@@ -131,7 +131,7 @@ def test_a_denoising_model_pays_for_each_token_once(tiny_folder):
         )
 
 
-@pytest.mark.parametrize("job", ["summarization", "masked_lm", "denoising", "chat"])
+@pytest.mark.parametrize("job", ["summarization", "masked_lm", "denoising", "chat", "causal_lm"])
 def test_a_run_of_any_job_is_evaluated_saved_and_explored(job, folders, tmp_path):
     run = sl.train(build(job, folders), tmp_path / "run", steps=1)
     test = {"summarization": PAIRS[:3], "chat": counting(3)}.get(job, SOURCES[:3])

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 from tiny_chat import counting, examples, tiny_tokenizer
 from tiny_encoders import ENCODERS, documents, tokenizer_of
-from tiny_families import ALL, family_task, save_family, text_sizes
+from tiny_families import ALL, DECODERS, WRAPPERS, family_task, save_family, text_sizes
 from tiny_models import PAIRS, _bart, _tokenizer
 from tiny_tasks import losses_of
 
@@ -43,6 +43,11 @@ def loss_of_each_example_alone(task, batch):
     if isinstance(task, sl.Chat):
         rows = ({"input_ids": [ids], "labels": [labels]} for ids, labels in examples(task).values())
         return sum(summed({name: torch.tensor(ids) for name, ids in row.items()}) for row in rows)
+    if isinstance(task, sl.CausalLM):
+        side = batch.sides["text"]
+        starts = np.flatnonzero(side.arrays["position_ids"][side.real] == 0)
+        windows = (torch.tensor(ids[None]) for ids in np.split(side.ids[side.real], starts[1:]))
+        return sum(task.model(input_ids=ids, labels=ids).loss * (ids.numel() - 1) for ids in windows)
     if task.model.config.model_type == "prophetnet":  # its own result depends on the padding
         return summed(batch.tensors())
     return sum(summed(batch.take(np.array([row])).tensors()) for row in range(len(batch)))
@@ -113,6 +118,18 @@ def test_a_family_trains_reloads_and_generates(saved, tmp_path, family, lora):
     ours, theirs = (tokenizer(text, add_special_tokens=False).input_ids, plain[plain < len(tokenizer)])
     ours, theirs = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (ours, theirs))
     assert "".join(ours.split()) == "".join(theirs.split())
+
+
+@pytest.mark.parametrize("family", [*DECODERS, *WRAPPERS])
+def test_a_decoder_is_pretrained_with_new_subwords_and_reloads(saved, tmp_path, family):
+    folder, auto_class = saved[family]
+    task = sl.CausalLM(folder, ["ɓaɓa ŋɔ one " * count for count in range(1, 7)], subwords=4, max_length=12)
+    run = sl.train(task, tmp_path, **CALL)
+    assert_own_loss(task, low_memory=True)
+    assert task.describe()["packed"] and len(task.report.tokens_added) == 4
+    torch.testing.assert_close(
+        logits(auto_class.from_pretrained(run.model_dir), task), logits(task.model, task)
+    )
 
 
 def _unknown(family):

@@ -9,7 +9,7 @@ import transformers as hf
 from forked import Process, result
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_chat import chat, tiny_chat_task, tiny_tokenizer
+from tiny_chat import chat, tiny_chat_task, tiny_model, tiny_tokenizer
 from tiny_encoders import SENTENCES, config_of, tokenizer_of
 
 import seqlab as sl
@@ -55,7 +55,9 @@ def test_a_long_conversation_has_the_same_ids_and_offsets(name):
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
-@pytest.mark.parametrize("job", ["translation", "summarization", "masked_lm", "denoising", "chat"])
+@pytest.mark.parametrize(
+    "job", ["translation", "summarization", "masked_lm", "denoising", "chat", "causal_lm"]
+)
 def test_a_row_of_millions_of_characters_takes_little_memory(job, folders):
     def megabytes():
         def build(text):
@@ -67,6 +69,9 @@ def test_a_row_of_millions_of_characters_takes_little_memory(job, folders):
                 "masked_lm": lambda: sl.MaskedLM(config_of("bert"), [text], tokenizer=tokenizer_of("bert")),
                 "denoising": lambda: sl.Denoising(folders["t5"], [text]),
                 "chat": lambda: tiny_chat_task([chat("Read", text)], max_length=512),
+                "causal_lm": lambda: sl.CausalLM(
+                    tiny_model(words := tiny_tokenizer()), [text], tokenizer=words
+                ),
             }[job]()
 
         build(TEXT)

@@ -161,7 +161,7 @@ def test_try_uses_the_weights_of_the_run_on_show(new_task, tmp_path):
     assert state.actions == {"Try"} and "checkpoints are gone" in state.advice
 
 
-@pytest.mark.parametrize("job", ["summarization", "masked_lm", "denoising", "chat"])
+@pytest.mark.parametrize("job", ["summarization", "masked_lm", "denoising", "chat", "causal_lm"])
 def test_a_rebuilt_task_of_any_job_answers_as_the_trained_one(folders, tmp_path, job):
     text = {"masked_lm": "The [MASK] sleeps.", "denoising": "The <extra_id_0> sleeps."}.get(
         job, "Count to two"

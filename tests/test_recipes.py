@@ -161,6 +161,9 @@ def task_from_files(job, tiny_folder):
         return sl.Denoising(tiny_folder("t5"), [3, "tokens", 1, Path("study/docs.txt")], **options)
     for part in (tokenizer := tiny_tokenizer(), tiny_model(tokenizer)):
         part.save_pretrained("llama")
+    if job == "causal_lm":
+        blend = [3, Path("study/docs.txt"), 1, sl.read_documents("study/train.no")]
+        return sl.CausalLM("llama", blend, split="8,2,0", subwords=5, max_length=32)
     talks = sl.read_conversations("study/chats.jsonl", sample=5, seed=3)
     return sl.Chat("llama", talks, valid="study/chats.jsonl", max_length=64, cache=False, **BRIEF)
 
@@ -171,6 +174,7 @@ TRAINING = {
     "masked_lm": {"steps": 2, "clip_norm": None, "seed": 4},
     "denoising": {"steps": 2, "optimizer": "adafactor"},
     "chat": {"steps": 2, "lora": 2},
+    "causal_lm": {"steps": 2},
 }
 
 

@@ -151,7 +151,7 @@ class CausalLM(DecoderTask):
         seed: The seed for new weights.
         revision: The commit, branch or tag of a Hub model.
         dtype: The type in which a named model is loaded; by default the checkpoint's own.
-        quantize: "4bit" makes QLoRA the default of `sl.train` for this task.
+        quantize: "4bit" holds the frozen weights in 4 bits. Train with `lora=` then.
         trust_remote_code: Whether a Hub model's own code may run.
 
     Attributes:

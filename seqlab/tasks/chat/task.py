@@ -150,7 +150,7 @@ class Chat(DecoderTask):
         cache: Whether the tokenized conversations are kept on disk for the next time.
         revision: The commit, branch or tag of a Hub model.
         dtype: The type in which a named model is loaded; by default the checkpoint's own.
-        quantize: "4bit" makes QLoRA the default of `sl.train` for this task.
+        quantize: "4bit" holds the frozen weights in 4 bits. Train with `lora=` then.
         trust_remote_code: Whether a Hub model's own code may run.
 
     Attributes:

@@ -9,6 +9,7 @@ __all__ = ['Opened', 'open_source', 'Splits', 'open_splits', 'Part', 'as_part', 
 import os
 import re
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -22,6 +23,7 @@ from transformers import PreTrainedTokenizerBase
 from ...arrays import Ints
 from ...corpora.addresses import Address, AddressBook, Origin
 from ...corpora.documents import Document, read_documents, stream_documents
+from ...corpora.provenance import reader_call
 from ...errors import InputError
 from ...notices import counted
 from ...shards.blends import as_number, sources_by_split, split_edges, split_shares, weighted_sources
@@ -64,8 +66,18 @@ def _open_one(source: Any, number: int = 1, weight: float | None = None) -> Open
         file = source if isinstance(source, TokenFile) else TokenFile(source)
         return Opened(file, file.path.stem, weight)
     is_read = isinstance(source, Dataset) and source.column_names == ["text", "line", "file"]
-    name = Path(source).name if isinstance(source, str | os.PathLike) else f"source {number}"
+    path = call.arguments["source"] if (call := reader_call(source)) else source
+    name = Path(path).name if isinstance(path, str | os.PathLike) else f"source {number}"
     return Opened(source if is_read else read_documents(source), name, weight)
+
+
+def _named_apart(corpora: list[Opened]) -> list[Opened]:
+    """`corpora`, with its position after the name of each that shares its name, as "train.txt" may."""
+    names = Counter(each.name for each in corpora)
+    return [
+        each._replace(name=f"{each.name} ({number})") if names[each.name] > 1 else each
+        for number, each in enumerate(corpora, 1)
+    ]
 
 
 def open_source(source: Any) -> list[Opened]:
@@ -73,12 +85,10 @@ def open_source(source: Any) -> list[Opened]:
     if source is None:
         return []
     if isinstance(source, list | tuple) and _is_blend(source):
-        return [
-            _open_one(each, number, weight)
-            for number, (weight, each) in enumerate(weighted_sources(source), 1)
-        ]
+        weighted = enumerate(weighted_sources(source), 1)
+        return _named_apart([_open_one(each, number, weight) for number, (weight, each) in weighted])
     if isinstance(source, list | tuple) and any(map(is_token_prefix, source[:20])):
-        return [_open_one(each, number) for number, each in enumerate(source, 1)]
+        return _named_apart([_open_one(each, number) for number, each in enumerate(source, 1)])
     if isinstance(source, list | tuple) and (paths := _mistaken_paths(source)):
         raise InputError(
             f"{paths[0]!r} looks like a path, but no token files have that prefix, and a string in a list is "
