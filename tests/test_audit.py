@@ -501,7 +501,7 @@ class TestCommand:
         assert pairs_of(sl.read_parallel(*outputs, **LANGUAGES)) == pairs_of(expected.clean())
         assert len(pd.read_csv("found.csv")) == sum(expected.counts.values())
         assert main(command) == 2
-        assert "Give a new file" in capsys.readouterr().err
+        assert "Give the name of a new file" in capsys.readouterr().err
 
     def test_other_kinds_and_the_strict_status(self, tmp_path, monkeypatch, capsys):
         monkeypatch.chdir(tmp_path)

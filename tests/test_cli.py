@@ -81,7 +81,7 @@ def test_the_demo_runs_from_coverage_to_marked_translations(tiny_folder, tmp_pat
     monkeypatch.setattr("seqlab.cli.demo._MODEL", str(tiny_folder("t5")))
     assert seqlab("demo", "--steps", 2, "--output-dir", tmp_path) == 0
     shown = capsys.readouterr().out
-    before, after = shown.split("2. Mending it")
+    before, after = shown.split("2. Extending the tokenizer")
     assert "O WITH DOT BELOW" in before
     assert "O WITH DOT BELOW" not in after
     assert "Exactly right: 0 of 100" in after
