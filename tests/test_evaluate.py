@@ -333,7 +333,7 @@ def test_mistakes_are_named(run, tiny_folder, tmp_path):
     mistakes = {
         "2 outputs, and test set has 16": lambda: sl.evaluate(GOOD[:2], PAIRS),
         "no file gone.txt": lambda: sl.evaluate("gone.txt", PAIRS),
-        "num_beams= is not an option": lambda: sl.evaluate(GOOD, PAIRS, num_beams=2),
+        "num_beams= has no effect": lambda: sl.evaluate(GOOD, PAIRS, num_beams=2),
         "Did you mean 'num_beams'": lambda: sl.evaluate(run, PAIRS, num_beam=2),
         "stem= is for rouge1": lambda: sl.evaluate(GOOD, PAIRS, stem=True),
         "Did you mean 'ter'": lambda: sl.evaluate(GOOD, PAIRS, metrics=["TER"]),

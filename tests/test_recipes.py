@@ -93,7 +93,7 @@ def test_a_sweep_in_turn_and_as_an_array_end_in_the_same_comparison(recipe, caps
         assert not Path("array/comparison.md").exists()
         assert main(["run", path, "--index", index, "--output-dir", "array"]) == 0
     assert Path("array/comparison.tex").read_text() == comparison.to_latex()
-    with pytest.raises(sl.InputError, match="are 0 to 1"):
+    with pytest.raises(sl.InputError, match="are numbered 0 to 1"):
         sl.run_recipe(path, index=2)
 
 
@@ -237,8 +237,8 @@ BOMB = "\n".join(f"  a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '1'] * 9)}]
         ("steps: 2", "optimizer: torch.optim.SGD", "line 10: Unknown optimizer"),
         ("steps: 2", "lora: {megatron_core: os}", "line 10: megatron_core can load code"),
         ("MODEL", "{from_config: {attn_implementation: a/b}}", "line 2: attn_implementation can name code"),
-        ("MODEL", "{from_config: MODEL}", "line 2: This job starts from trained weights"),
-        ("MODEL", "!!python/object/apply:print [1]", "line 2: a recipe holds only text"),
+        ("MODEL", "{from_config: MODEL}", "line 2: This job needs a pretrained model"),
+        ("MODEL", "!!python/object/apply:print [1]", "line 2: a recipe can hold only text"),
         ("train.no]", "gone.no]", "line 4: There is no file"),
         ("pairs.tsv", "pair.tsv", "Did you mean 'pairs.tsv'?"),
         ("  train: [train.en, train.no]\n", "", "line 3: A recipe must have data.train"),

@@ -45,15 +45,15 @@ from ..notices import counted
 class Example(NamedTuple):
     source: str
     references: list[str]
-    conversation: Any = None  # for chat, with the answer taken off
-    is_text: bool = True  # whether the reference is what the model would generate, which a tool call is not
+    conversation: Any = None  # for chat: the conversation without its last answer
+    is_text: bool = True  # False for a tool call, whose reference is not the text that a model generates
 
 
 Examples = tuple[Dataset, list[Example]]
 
 
 def sides_of(test: object) -> list[str]:
-    """The two languages of a parallel dataset. Anything else has none."""
+    """Return the two languages of a parallel dataset, or an empty list for anything else."""
     sides = test.features.get("translation") if isinstance(test, Dataset) else None
     names = list(sides if isinstance(sides, Mapping) else getattr(sides, "languages", None) or ())
     return names if len(names) == 2 else []
@@ -82,7 +82,7 @@ def translation_examples(test: Any, **options: Any) -> Examples:
     source, target = languages.values()
     return corpus, [Example(row[source] or "", [row[target] or ""]) for row in corpus["translation"]]
 
-
+# %% ../../nbs/experiments/testsets.ipynb #5a05557c
 def summary_examples(test: Any, **options: Any) -> Examples:
     if are_aligned_files(test):
         return translation_examples(test, src_lang="document", tgt_lang="summary", **options)
@@ -152,9 +152,9 @@ def _other_columns(records: _Records, rows: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame(index=rows.index)
     return pd.DataFrame([records[place] for place in places]).rename(columns=str)
 
-
+# %% ../../nbs/experiments/testsets.ipynb #baf0a9ff
 def _is_label(column: pd.Series, rows: pd.DataFrame) -> bool:
-    """Whether `column` holds single values, and is not one of the texts over again."""
+    """Whether `column` holds single values, and is not a copy of the sources or the references."""
     if column.name in rows or not all(isinstance(cell, str | int | float | None) for cell in column.tolist()):
         return False
     texts = [_composed(cell_text(cell, "", 0)) if isinstance(cell, str) else "" for cell in column]
@@ -173,29 +173,29 @@ def _further_references(name: Any, columns: pd.DataFrame, rows: int, encoding: s
         ]
     if len(columns.columns) and not Path(str(name)).expanduser().exists():
         raise unknown_name("column or file of references", name, columns.columns)
-    lines = list(read_texts(os.fspath(name), "Give one reference a line.", encoding=encoding))
+    lines = list(read_texts(os.fspath(name), "Give one reference on each line.", encoding=encoding))
     if len(lines) != rows:
         raise InputError(
             f"{name} has {counted(len(lines), 'line')}, and the test set has {counted(rows, 'example')}. "
-            "Give each example a line, which is blank if it has no further reference."
+            "Give one line for each example. Leave it blank if the example has no additional reference."
         )
     return [[line.strip()] for line in lines]
 
 # %% ../../nbs/experiments/testsets.ipynb #a6358403
 @dataclass
 class TestSet:
-    """`rows` has the columns line, source and references, and the set's other columns."""
+    """A test set. `rows` has the columns line, source and references, and the set's other columns."""
 
     name: str
     rows: pd.DataFrame
     examples: list[Example]
-    read: int  # how many examples there were, with those that are left out
+    read: int  # the number of examples, including those that were left out
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Results:
-    """A system's work on each example. `measures` has the scores that need the model itself."""
+    """A system's output for each example. `measures` has the scores that need the model itself."""
 
     predictions: list[str]
     flags: list[list[str]]
@@ -205,7 +205,7 @@ class Results:
 
 
 def addresses_of(corpus: Dataset) -> list[str]:
-    """Where each example stands in the user's files, such as "test.tsv, line 12"."""
+    """Say where each example is in the user's files, as in "test.tsv, line 12"."""
     places = corpus.select_columns([name for name in ("line", "file") if name in corpus.features])
     return [address_text(row["line"], folders=False) for rows in addressed_rows(places) for row in rows]
 
@@ -217,11 +217,11 @@ def _name(test: Any) -> str:
         test = test[1]
     return Path(test).name if isinstance(test, str | os.PathLike) else "test set"
 
-
+# %% ../../nbs/experiments/testsets.ipynb #038ea926
 def read_test_set(
     read: Callable[..., Examples], test: Any, options: Mapping[str, Any], references: Sequence[Any] = ()
 ) -> TestSet:
-    """The examples that `read` finds in `test`, with further `references` from these columns or files."""
+    """Read `test` with `read`, and add `references` from these columns or files."""
     options, references, records = dict(options), list(references), _records(test, options)
     if read in (translation_examples, summary_examples):
         if len(options.get("columns", ())) > 2:
@@ -255,7 +255,7 @@ def _with_references(test: TestSet) -> TestSet:
         raise InputError(f"No example of {test.name} has a reference, so there is nothing to score against.")
     if len(lines := test.rows["address"][~is_kept]):
         left_out = counted(len(lines), "example")
-        test.notes.append(f"Left out {left_out} with no reference in text (the first is {lines.iloc[0]}).")
+        test.notes.append(f"Left out {left_out} with no reference text (the first is {lines.iloc[0]}).")
     test.rows = test.rows[is_kept]
     test.examples = [test.examples[place] for place in test.rows.index]
     return test

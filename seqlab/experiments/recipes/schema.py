@@ -26,7 +26,7 @@ from ...training.recipe import ARROW, MISSING, VERSION, is_plain_entry
 Hints: TypeAlias = dict[str, Any]
 ROLES = ("train", "valid", "test", "tests")
 _TOP: Hints = {"job": str, "model": str | dict[str, Any], "output_dir": str, "version": int, "notes": str}
-_SECTIONS = ("training", "task", "data", "evaluation")  # in the order in which an override's name is sought
+_SECTIONS = ("training", "task", "data", "evaluation")  # in the order in which an override is looked up
 RUNS_CODE = "trust_remote_code"
 _SELECTION: Hints = {
     "first": int | None,
@@ -44,7 +44,7 @@ def _keywords(function: Callable[..., Any]) -> Hints:
 
 
 def section_keys(job: Job) -> dict[str, Hints]:
-    """For each section of this job's recipes, the type of each key. `data` has a corpus's keys."""
+    """Return the type of each key in each section of this job's recipes. `data` has the keys of a corpus."""
     training = get_type_hints(TrainConfig)
     training |= {"report_to": str | list[str] | None, "schedule": str | dict[str, Any]}
     task = {name: hint for name, hint in _keywords(job.task_class().__init__).items() if name != "valid"}
@@ -65,7 +65,7 @@ def section_keys(job: Job) -> dict[str, Hints]:
 
 
 def job_of(recipe: Recipe) -> Job:
-    """The job that `recipe` names."""
+    """Return the job that `recipe` names."""
     check_complete(recipe, ("job",), recipe.get("job"))
     if "job" not in recipe.values and (meant := closest("job", map(str, recipe.values))):
         raise recipe.error((meant,), unknown_name("key", meant, ["job"]))
@@ -108,7 +108,7 @@ def _known(recipe: Recipe, keys: Keys, section: Mapping[str, Any], hints: Hints)
             raise recipe.error((*keys, name), problem)
         yield Setting((*keys, name), value, hints[name])
 
-
+# %% ../../../nbs/experiments/recipes/schema.ipynb #cf7af6ee
 def _corpus_settings(recipe: Recipe, keys: Keys, corpus: Any, hints: Hints) -> Iterator[Setting]:
     if is_by_direction(corpus):
         for direction, each in corpus.items():
@@ -131,7 +131,7 @@ def _corpus_settings(recipe: Recipe, keys: Keys, corpus: Any, hints: Hints) -> I
 
 
 def settings_of(recipe: Recipe) -> Iterator[Setting]:
-    """Every value of `recipe` with its type. A key that is not known is refused."""
+    """Yield every value of `recipe` with its type. Refuse a key that is not known."""
     known = section_keys(job_of(recipe))
     for each in _known(recipe, (), recipe.values, _TOP | dict.fromkeys([*_SECTIONS, "expect"], Any)):
         if each.keys[0] in _TOP:
@@ -161,7 +161,7 @@ _NAMES = {
 
 
 def yaml_types(hint: Any) -> list[type]:
-    """The types of YAML that suit the annotation `hint`."""
+    """List the YAML types that match the annotation `hint`."""
     if get_origin(hint) in (Union, UnionType):
         return list(dict.fromkeys(kind for each in get_args(hint) for kind in yaml_types(each)))
     kind = get_origin(hint) or hint
@@ -187,7 +187,7 @@ def _check_type(recipe: Recipe, setting: Setting) -> None:
         quotes = " Put it in quotes." if str in kinds and isinstance(value, int | float) else ""
         raise recipe.error(setting.keys, f"{name} must be {wanted}, not {repr(value)[:80]}.{quotes}")
 
-
+# %% ../../../nbs/experiments/recipes/schema.ipynb #8d3d67b3
 def _parts(value: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
     yield keys, value
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
@@ -196,7 +196,7 @@ def _parts(value: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
 
 
 def check_complete(recipe: Recipe, within: Keys, section: Any) -> None:
-    """Refuse a `section`, which stands under the keys `within`, that has a value marked as missing."""
+    """Refuse a `section`, found under the keys `within`, if it has a value that is marked as missing."""
     for keys, value in _parts(section, within):
         if isinstance(value, str) and value.startswith(MISSING):
             name = ".".join(map(str, keys))
@@ -211,17 +211,18 @@ def _check_names_no_code(recipe: Recipe) -> None:
             raise recipe.error(keys, unknown_name("key in model:", keys[1], ["from_config"]))
         if not is_plain_entry(str(keys[-1])):
             raise recipe.error(
-                keys, f"{keys[-1]} can name code to load, which a recipe never does. Remove it."
+                keys, f"{keys[-1]} can name code to load, which is not allowed in a recipe. Remove it."
             )
     for name in lora if isinstance(lora := recipe.get("training", "lora"), dict) else ():
         if str(name).startswith("megatron") or str(name).endswith("_config"):  # peft would import or unpickle
             raise recipe.error(
-                ("training", "lora", name), f"{name} can load code, which a recipe never does."
+                ("training", "lora", name),
+                f"{name} can load code, which is not allowed in a recipe. Remove it.",
             )
 
 
 def check_recipe(recipe: Recipe) -> None:
-    """Refuse a recipe, without lists to sweep, that has a wrong, unknown or missing value."""
+    """Refuse a recipe that has a wrong, unknown or missing value. Its sweeps must be expanded first."""
     if isinstance(version := recipe.get("version"), int) and version > VERSION:
         raise recipe.error(("version",), "This recipe is from a newer seqlab. Upgrade seqlab to run it.")
     check_complete(recipe, (), recipe.values)
@@ -255,7 +256,7 @@ def _keys_of(recipe: Recipe, name: str) -> Keys:
 
 
 def with_overrides(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    """`recipe` with these values in place of its own."""
+    """Return `recipe` with these values in place of its own."""
     for name, value in overrides.items():
         keys = _keys_of(recipe, name.replace("-", "_") if name.replace("-", "_").isidentifier() else name)
         for size in range(2, len(keys)):
