@@ -27,13 +27,12 @@ from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number
 from ...inference.generate import length_limit
 from ...losses.cross_entropy import Loss, loss_from_logits
-from ...models.loading import ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
-from ...models.origin import Loading
+from ...models.loading import Loading, ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
 from ...models.precision import Dtype
 from ...objectives.masks import Masking
 from ...objectives.passages import Passages
 from ...shards.layout import TOKENIZER, ShardFolder, is_shard_folder, open_folder
-from ...shards.pieces import encoder_tokens, vocabulary_pieces
+from ...shards.tokenizing import encoder_tokens, vocabulary_pieces
 from seqlab.tasks.encoders import (
     encoder_config,
     has_next_sentence_head,
