@@ -45,8 +45,8 @@ def test_files_score_as_lists_do(flags, scorer, options, capsys):
         ("empty.txt empty.txt", "nothing to score"),
         ("out.txt missing.txt", "no file missing.txt"),
         ("out.txt test.jsonl", "is a table"),
-        ("out.txt a.txt --metric chrf --stem", "--stem is for ROUGE"),
-        ("out.txt a.txt --tokenize zh", "--tokenize is for BLEU"),
+        ("out.txt a.txt --metric chrf --stem", "--stem applies only to ROUGE"),
+        ("out.txt a.txt --tokenize zh", "--tokenize applies only to BLEU"),
     ],
 )
 def test_mistakes_get_one_message(arguments, message, capsys):

@@ -56,8 +56,8 @@ def test_a_mixture_of_runs_is_shown_and_only_those_that_share_rows_are_tested(ru
     assert tests.p_value["sampled"] == 1
     assert comparison.scores.index.tolist() == list(runs)
     assert comparison.scores.chrf.notna().tolist() == [False] * 5 + [True]
-    assert "same rows: elsewhere, translation." in repr(comparison)
-    assert "no validation outputs: unvalidated." in repr(comparison)
+    assert "same examples: elsewhere, translation." in repr(comparison)
+    assert "no validation outputs were stored: unvalidated." in repr(comparison)
     panels = comparison.plot().axes
     assert [axes.get_title("left") for axes in panels[2:]] == ["Validation mean-rouge", "Validation chrF++"]
     assert len({axes.lines[-1].get_color() for axes in panels}) == 1

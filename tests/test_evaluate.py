@@ -335,7 +335,7 @@ def test_mistakes_are_named(run, tiny_folder, tmp_path):
         "no file gone.txt": lambda: sl.evaluate("gone.txt", PAIRS),
         "num_beams= has no effect": lambda: sl.evaluate(GOOD, PAIRS, num_beams=2),
         "Did you mean 'num_beams'": lambda: sl.evaluate(run, PAIRS, num_beam=2),
-        "stem= is for rouge1": lambda: sl.evaluate(GOOD, PAIRS, stem=True),
+        "stem= applies only to rouge1": lambda: sl.evaluate(GOOD, PAIRS, stem=True),
         "Did you mean 'ter'": lambda: sl.evaluate(GOOD, PAIRS, metrics=["TER"]),
         "spm_model=": lambda: sl.evaluate(GOOD, PAIRS, metrics=["spbleu"]),
         "one finite number for each of the 16": lambda: sl.evaluate(GOOD, PAIRS, metrics=lambda *_: [1]),

@@ -80,7 +80,7 @@ def _extremes(scored: Mapping[str, pd.DataFrame], n: int, run: str | None, *, lo
     return pd.concat(ranked, ignore_index=True)[columns]
 
 
-def _outputs_html(title: str, outputs: pd.DataFrame) -> str:
+def _outputs_html(kind: str, run: str, outputs: pd.DataFrame) -> str:
     def lines(texts: Iterable[str]) -> Html:
         return Html("<br>".join(as_html(line) for text in texts for line in text.splitlines()))
 
@@ -88,7 +88,7 @@ def _outputs_html(title: str, outputs: pd.DataFrame) -> str:
         [row.line, row.score, shortened(row.source, 200), lines([row.prediction]), lines(row.references)]
         for row in outputs.itertuples()
     )
-    summary = f'<summary style="display:list-item">{as_html(title)}</summary>'
+    summary = f'<summary style="display:list-item">{kind} outputs of {as_html(run)}</summary>'
     return f"<details>{summary}{table(['line', 'score', 'source', 'output', 'references'], rows)}</details>"
 
 # %% ../../nbs/experiments/run_comparison.ipynb #cfe62d02
@@ -181,6 +181,6 @@ class Comparison(ResultsTable):
         parts: list[str] = [self.plot().html("Losses, learning rates and scores of each run, by update")]
         parts.append(sections_html(self._sections()))
         for name in self._outputs:
-            parts.append(_outputs_html(f"Best outputs of {name}", self.best(run=name)))
-            parts.append(_outputs_html(f"Worst outputs of {name}", self.worst(run=name)))
+            parts.append(_outputs_html("Best", name, self.best(run=name)))
+            parts.append(_outputs_html("Worst", name, self.worst(run=name)))
         return "".join(parts)
