@@ -338,8 +338,10 @@ def test_mistakes_are_named(run, tiny_folder, tmp_path):
         "stem= applies only to rouge1": lambda: sl.evaluate(GOOD, PAIRS, stem=True),
         "Did you mean 'ter'": lambda: sl.evaluate(GOOD, PAIRS, metrics=["TER"]),
         "spm_model=": lambda: sl.evaluate(GOOD, PAIRS, metrics=["spbleu"]),
-        "one finite number for each of the 16": lambda: sl.evaluate(GOOD, PAIRS, metrics=lambda *_: [1]),
-        "is taken": lambda: sl.evaluate(GOOD, PAIRS, metrics={"bleu": wer}),
+        "one finite number for each example .16 in all": lambda: sl.evaluate(
+            GOOD, PAIRS, metrics=lambda *_: [1]
+        ),
+        "is already in use": lambda: sl.evaluate(GOOD, PAIRS, metrics={"bleu": wer}),
         "Did you mean 'other'": lambda: sl.evaluate(GOOD, RECORDS, columns=("en", "de", "othr")),
         "Did you mean 'length'": lambda: sl.evaluate(GOOD, PAIRS).breakdown("lenght"),
         "nothing to score": lambda: sl.evaluate(["a"], [("a", "")]),

@@ -72,7 +72,7 @@ class TestEveryMetric:
     @pytest.mark.parametrize(
         ("predictions", "references", "message"),
         [
-            (["a", "b"], ["a"], "2 predictions but references for 1 row"),
+            (["a", "b"], ["a"], "2 predictions but references for 1 example"),
             (["a", "b"], [["a", "b"]], "one list of references"),
             ([], [], "nothing to score"),
             ("ab", ["a", "b"], "predictions must be a list"),

@@ -18,7 +18,7 @@ import pandas as pd
 
 from ..corpora.audit.exports import write_table
 from ..corpora.paths import FilePath
-from ..display.html import as_html, as_text, table, visible
+from ..display.html import as_html, table, text_table, visible
 from ..errors import InputError
 from ..runs.files import write_text
 
@@ -36,23 +36,18 @@ def shortened(value: Any, most: int) -> Any:
     return "" if value is None else value
 
 
-def _cells(frame: pd.DataFrame) -> list[list[Any]]:
+def _cells(frame: pd.DataFrame) -> tuple[list[Any], list[list[Any]]]:
     """Return the header and the rows of `frame`, with its index if that has a name."""
     named = frame.index.name is not None
     header = [frame.index.name] * named + list(frame.columns)
-    return [header, *([shortened(cell, 90) for cell in row] for row in frame.itertuples(index=named))]
-
-
-def _text_table(frame: pd.DataFrame) -> str:
-    rows = [[as_text(cell) for cell in row] for row in _cells(frame)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return header, [[shortened(cell, 90) for cell in row] for row in frame.itertuples(index=named)]
 
 
 def sections_text(sections: Iterable[Section]) -> str:
     """Format the sections for a terminal."""
     return "\n\n".join(
-        visible(title) + ("" if rows is None else f"\n{_text_table(rows)}") for title, rows in sections
+        visible(title) + ("" if rows is None else f"\n{text_table(*_cells(rows))}")
+        for title, rows in sections
     )
 
 
@@ -63,7 +58,7 @@ def sections_html(sections: Iterable[Section]) -> str:
         if frame is None:
             parts.append(f"<div>{as_html(title)}</div>")
         else:
-            header, *rows = _cells(frame)
+            header, rows = _cells(frame)
             parts.append(f'<div style="overflow-x:auto"><b>{as_html(title)}</b>{table(header, rows)}</div>')
     return "".join(parts)
 

@@ -37,7 +37,7 @@ _OTHER_WORD = regex.compile(
 
 
 def _writing_system(references: list[list[str]]) -> str:
-    """A key of `_LANGUAGE_LETTERS` if most of the text is written so, and else how words are separated."""
+    """Return the key of `_LANGUAGE_LETTERS` that fits most of the text, or else how words are separated."""
     text = " ".join(row[0][:1000] for row in references)
     counts = {name: len(letters.findall(text)) for name, letters in _LANGUAGE_LETTERS.items()}
     if counts["ja"] > counts["zh"] / 10:  # Japanese is written with Chinese characters too
@@ -52,7 +52,7 @@ def _is_installed(tokenize: str) -> bool:
 
 
 def bleu_tokenizer(references: list[list[str]], asked: str | None = None) -> str:
-    """The name of the tokenizer that was `asked` for, or else of the one that suits the `references`."""
+    """Return the name of the tokenizer that was `asked` for, or of the one that suits the `references`."""
     if asked is None:
         system = _writing_system(references)
         if (mecab := f"{system}-mecab") in _MECAB_MODULES and _is_installed(mecab):
@@ -87,7 +87,7 @@ def _spbleu(spm_model: SpmModel) -> Any:
 def sacrebleu_metric(
     name: str, references: list[list[str]], *, tokenize: str | None = None, spm_model: SpmModel = None
 ) -> Any:
-    """sacrebleu's object for one of `TRANSLATION_METRICS`, set up for the script of the `references`."""
+    """Make sacrebleu's object for one of `TRANSLATION_METRICS`, set up for the script of the `references`."""
     if name == "bleu":
         # force: the warning about tokenized text would recur at every validation.
         return BLEU(tokenize=bleu_tokenizer(references, tokenize), force=True)
@@ -98,7 +98,7 @@ def sacrebleu_metric(
 
 
 def by_column(references: list[list[str]]) -> list[tuple[str | None, ...]]:
-    """Each row's first reference, then each row's second, and so on, with None where a row has no more."""
+    """Regroup the references as all first ones, all second ones and so on, with None where one is missing."""
     return list(zip_longest(*references))
 
 # %% ../../nbs/metrics/translation.ipynb #baf34adc
@@ -111,13 +111,21 @@ def translation_scores(
     ter: bool = False,
     spm_model: SpmModel = None,
 ) -> Scores:
-    """Corpus-level chrF++ (`chrf`) and `bleu`, from 0 to 100, with their `signatures`.
+    """Compute corpus-level chrF++ and BLEU with sacrebleu.
 
-    references: for each row a string or a list of them, or a DataFrame with a column for each reference.
-    tokenize: BLEU's tokenizer, such as "13a", "zh" or "char"; by default chosen by the references' script.
-    word_order: the longest run of words in `chrf`. 2 gives chrF++, and 0 gives plain chrF.
-    ter: whether to add `ter`, the translation edit rate. It is slow on long sentences.
-    spm_model: the file of a SentencePiece model, with which `spbleu` is added.
+    Args:
+        predictions: The translations to score.
+        references: For each prediction, a reference or a list of references. It can also be a DataFrame
+            with one column for each reference.
+        tokenize: BLEU's tokenizer, such as "13a", "zh" or "char". By default it is chosen from the script
+            of the references.
+        word_order: The longest word n-gram that `chrf` counts: 2 gives chrF++, and 0 gives plain chrF.
+        ter: Whether to add `ter`, the translation edit rate. It is slow on long sentences.
+        spm_model: The file of a SentencePiece model. If it is given, `spbleu` is added.
+
+    Returns:
+        A dict with `chrf` and `bleu`, each from 0 to 100, and any scores that were added. Its attribute
+        `signatures` has the settings of each, which a paper should report.
     """
     require_whole_number("word_order", word_order, least=0)
     outputs, rows = aligned(predictions, references)
