@@ -125,8 +125,19 @@ def test_without_the_initial_weights_another_folder_is_refused(new_task, tmp_pat
     monkeypatch.setattr(snapshots, "_has_room", lambda size: False)
     task = new_task(valid=None)
     sl.train(task, tmp_path / "first", steps=1)
-    with pytest.raises(sl.InputError, match="To continue on purpose"):
+    with pytest.raises(sl.InputError, match="To continue from the trained weights"):
         sl.train(task, tmp_path / "second", steps=1)
+
+
+def test_a_snapshot_stores_tied_weights_once_and_restores_frozen_ones(new_task):
+    model = new_task().model.requires_grad_(False)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    snapshot = snapshots.Snapshot(model, also=before)
+    assert len(snapshot.layout) == len(list(model.parameters())) < len(before)
+    for each in model.parameters():
+        each.zero_()
+    snapshot.restore(model)
+    assert_same_weights(model.state_dict(), before)
 
 
 @pytest.mark.parametrize(
