@@ -46,22 +46,22 @@ def channel() -> Any:
 
 
 def _close_channels() -> None:
-    """End Gloo's threads. One that frees a tensor while Python shuts down aborts the process."""
+    """Stop Gloo's threads. If one of them frees a tensor while Python shuts down, the process aborts."""
     if _channels and dist.group.WORLD in _channels:
         dist.destroy_process_group(channel())
     _channels.clear()
 
 # %% ../../nbs/distributed/comm.ipynb #2fdca739
 Value = TypeVar("Value")
-_KNOWN = "known_to_all_processes"  # marks an error that must not be reported again
+_REPORTED = "known_to_all_processes"  # marks an error that must not be reported again
 
 
 class OtherProcessFailed(RuntimeError):
-    """The cause is in another process."""
+    """An error whose cause is in another process."""
 
 
-class _OtherProcessRefused(OtherProcessFailed, InputError):
-    """And it is one that the user can mend."""
+class _OtherProcessInputError(OtherProcessFailed, InputError):
+    """Another process raised an `InputError`, which the user can fix."""
 
 
 class _Failure(NamedTuple):
@@ -69,43 +69,47 @@ class _Failure(NamedTuple):
     is_input_error: bool
 
 
-def _known(error: BaseException) -> BaseException:
-    setattr(error, _KNOWN, True)
+def _as_reported(error: BaseException) -> BaseException:
+    setattr(error, _REPORTED, True)
     return error
 
 
-def _lost() -> BaseException:
-    lost = f"Another process died, or was silent for longer than {_WAIT} allows. The same call resumes."
-    return _known(OtherProcessFailed(lost))
+def _lost_connection() -> BaseException:
+    message = (
+        f"Another process died, or did not respond within the time that {_WAIT} allows. "
+        "Repeat the same call to resume."
+    )
+    return _as_reported(OtherProcessFailed(message))
 
 
-def _exchange(value: object) -> list[Any]:
+def _all_gather(value: object) -> list[Any]:
     values = [None] * processes().num_processes
     try:
         dist.all_gather_object(values, value, group=channel())
     except RuntimeError as error:
-        raise _lost() from error
+        raise _lost_connection() from error
     return values
 
 
 def _any_of_each(flags: Sequence[bool]) -> list[bool]:
+    """For each flag, whether it is set on any rank."""
     tensor = torch.tensor(flags, dtype=torch.uint8)
     try:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=channel())
     except RuntimeError as error:
-        raise _lost() from error
+        raise _lost_connection() from error
     return tensor.bool().tolist()
 
 # %% ../../nbs/distributed/comm.ipynb #9eb93f73
 def any_rank(flag: bool) -> bool:
-    """Whether `flag` is set in any process. All must call this, and it raises if one of them has failed."""
+    """Whether `flag` is set on any rank. If another rank has failed, raise its error."""
     if processes().num_processes == 1:
         return flag
     has_failed, is_set = _any_of_each([False, flag])
     if has_failed:
-        rank, failure = next(each for each in enumerate(_exchange(None)) if each[1])
-        kind = _OtherProcessRefused if failure.is_input_error else OtherProcessFailed
-        raise _known(kind(f"Process {rank} failed: {failure.message}"))
+        rank, failure = next(each for each in enumerate(_all_gather(None)) if each[1])
+        kind = _OtherProcessInputError if failure.is_input_error else OtherProcessFailed
+        raise _as_reported(kind(f"Process {rank} failed: {failure.message}"))
     return is_set
 
 
@@ -123,33 +127,34 @@ def any_rank_each(flags: Sequence[bool]) -> list[bool]:
 def gather(value: Value) -> list[Value]:
     """Each process's `value`, by rank."""
     barrier()
-    return [value] if processes().num_processes == 1 else _exchange(value)
+    return [value] if processes().num_processes == 1 else _all_gather(value)
 
 # %% ../../nbs/distributed/comm.ipynb #31921f39
 @contextmanager
 def synchronised_errors() -> Iterator[None]:
-    """An error within the block is raised in every process. The first alone gives notices."""
+    """An error within the block is raised on every rank. Only rank 0 shows notices."""
     if processes().num_processes == 1:
         yield
         return
 
-    def is_first(_: logging.LogRecord) -> bool:
+    def is_main_process(_: logging.LogRecord) -> bool:
         return processes().is_main_process
 
     channel()
-    logger.addFilter(is_first)
+    logger.addFilter(is_main_process)
     try:
         yield
         barrier()
     except BaseException as error:
-        if not hasattr(error, _KNOWN):
-            mendable = isinstance(_known(error), InputError)
+        if not hasattr(error, _REPORTED):
+            is_input_error = isinstance(_as_reported(error), InputError)
             with suppress(OtherProcessFailed):
                 _any_of_each([True, False])
-                _exchange(_Failure(str(error) if mendable else f"{type(error).__name__}: {error}", mendable))
+                message = str(error) if is_input_error else f"{type(error).__name__}: {error}"
+                _all_gather(_Failure(message, is_input_error))
         raise
     finally:
-        logger.removeFilter(is_first)
+        logger.removeFilter(is_main_process)
 
 # %% ../../nbs/distributed/comm.ipynb #10a68a28
 @contextmanager
@@ -165,11 +170,11 @@ def in_lockstep() -> Iterator[None]:
     except BaseException as error:
         if is_out_of_memory(error):
             advice = (
-                "The memory ran out while the processes were exchanging tensors, so one cannot try again "
-                "alone. Call again with a lower micro_batch_tokens=, or gradient_checkpointing=True."
+                "The memory ran out while the processes were exchanging tensors, so the update cannot be "
+                "retried. Repeat the call with a lower micro_batch_tokens=, or gradient_checkpointing=True."
             )
-            raise _known(OutOfMemory(advice)) from error
+            raise _as_reported(OutOfMemory(advice)) from error
         if isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error):
-            raise _lost() from error
-        _known(error)
+            raise _lost_connection() from error
+        _as_reported(error)
         raise

@@ -23,7 +23,7 @@ from ..notices import in_notebook
 
 # %% ../../nbs/distributed/processes.ipynb #90ad07b2
 def processes() -> PartialState:
-    """This process's device, and its place among the others."""
+    """Accelerate's state, with this process's device and rank, and the number of processes."""
     if not PartialState._shared_state and not in_notebook():
         os.environ.update(torch_variables(os.environ))
     return PartialState(cpu=not torch.accelerator.is_available())
@@ -40,7 +40,7 @@ def own_accelerator() -> Iterator[Accelerator]:
     found = dict(AcceleratorState._shared_state)
     AcceleratorState._reset_state()
     try:
-        with patch_environment(accelerate_use_fsdp="false"):  # `shard` sees to that
+        with patch_environment(accelerate_use_fsdp="false"):  # `shard` sets up FSDP itself
             accelerator = Accelerator(mixed_precision="no", cpu=processes().device.type == "cpu")
         yield accelerator
     finally:
@@ -53,7 +53,7 @@ _trainer = RLock()
 
 @contextmanager
 def only_trainer() -> Iterator[None]:
-    """Refuse at once if another thread is training."""
+    """Hold the right to train for the length of the block. Raise an error if another thread holds it."""
     if not _trainer.acquire(blocking=False):
         raise InputError("Another run is training in the background. Stop it, or wait for it to end.")
     try:

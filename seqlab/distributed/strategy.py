@@ -23,7 +23,7 @@ from ..models.memory import assuming_free_memory, free_memory
 
 # %% ../../nbs/distributed/strategy.ipynb #00686c55
 class Strategy:
-    """Training on one device. `stack` ends all that it sets up."""
+    """Training on one device. Closing `stack` undoes everything that the strategy has set up."""
 
     is_sharded = False
     loss_factor = 1  # undoes any averaging of gradients over processes
@@ -32,22 +32,22 @@ class Strategy:
         self.accelerator, self._stack = stack.enter_context(own_accelerator()), stack
         self.device: torch.device = self.accelerator.device
         self.rank, self.ranks = self.accelerator.process_index, self.accelerator.num_processes
-        self.weights: list[nn.Parameter] = []  # those that train
+        self.weights: list[nn.Parameter] = []  # the trainable parameters
 
     def prepare(self, module: nn.Module, frozen: torch.dtype = torch.float32) -> None:
-        """Take charge of `module`, whose forward pass gives the losses. Its other weights become `frozen`."""
+        """Set up `module`, whose forward pass returns the losses. `frozen` is the dtype of frozen weights."""
         self.weights = [each for each in module.parameters() if each.requires_grad]
 
     def in_lockstep(self) -> AbstractContextManager[None]:
-        """The block for any work with the model, its gradients or its optimizer."""
+        """The block around any work with the model, its gradients or its optimizer."""
         return nullcontext()
 
     def exchanging(self) -> AbstractContextManager[None]:
-        """The block for all the passes of an update."""
+        """The block around all the forward and backward passes of one update."""
         return nullcontext()
 
     def expect_last_pass(self) -> None:
-        """No pass of this update comes after the next."""
+        """Note that the next pass is the last one of this update."""
 
     def finish_exchange(self) -> None:
         """Leave each weight with the gradient of the whole update, or with None if no pass reached it."""
@@ -57,7 +57,7 @@ class Strategy:
         return values
 
     def zero_grad(self, *, keep: bool) -> None:
-        """Clear the gradients. A CUDA graph needs them to `keep` their memory."""
+        """Clear the gradients. With `keep` they stay allocated, which a CUDA graph needs."""
         if not keep:
             for each in self.weights:
                 each.grad = None
@@ -65,22 +65,22 @@ class Strategy:
             torch._foreach_zero_(gradients)
 
     def reshard(self) -> None:
-        """Free what forward passes gathered for a backward pass that will not come."""
+        """Free the weights that forward passes have gathered, when no backward pass will follow."""
 
     @contextmanager
     def generating(self) -> Iterator[bool]:
-        """The block in which the model generates. Its value says whether each process may do so alone."""
+        """The block in which the model generates. Yields whether each process can generate on its own."""
         yield True
 
 # %% ../../nbs/distributed/strategy.ipynb #48315f81
-class _Processes(Strategy):
+class _MultiProcess(Strategy):
     def sum(self, values: Tensor) -> Tensor:
         with in_lockstep():
             dist.all_reduce(values)
         return values
 
 
-class DDP(_Processes):
+class DDP(_MultiProcess):
     """A copy of the model in each process."""
 
     def prepare(self, module: nn.Module, frozen: torch.dtype = torch.float32) -> None:
@@ -107,7 +107,7 @@ class DDP(_Processes):
 
     def zero_grad(self, *, keep: bool) -> None:
         self._buckets.zero()
-        if not keep:  # a replay calls no hook, and reaches the weights that its capture did
+        if not keep:  # replaying a CUDA graph calls no hook, and reaches the same weights as its capture
             self._buckets.used.clear()
 
 
@@ -116,7 +116,7 @@ def _from_first_rank(tensor: Tensor) -> Tensor:
     return tensor
 
 # %% ../../nbs/distributed/strategy.ipynb #59e8fab2
-class FSDP(_Processes):
+class FSDP(_MultiProcess):
     """A slice of the model in each process."""
 
     is_sharded = True
@@ -155,4 +155,5 @@ class FSDP(_Processes):
 
 # %% ../../nbs/distributed/strategy.ipynb #b0a9943a
 def strategy_for(ranks: int, *, fsdp: bool) -> type[Strategy]:
+    """The strategy for this number of processes."""
     return Strategy if ranks == 1 else FSDP if fsdp else DDP
