@@ -221,7 +221,7 @@ def test_generation_backs_off_to_the_same_outputs(folders, capsys):
     roomy = translator.translate(texts, max_new_tokens=4)
     with limit_memory(task.model, lambda rows: rows <= 5):
         assert translator.translate(texts, max_new_tokens=4) == roomy
-    assert "writes for 4 texts at a time" in capsys.readouterr().err
+    assert "the batch size for generation is now 4." in capsys.readouterr().err
     with limit_memory(task.model, lambda rows: False), pytest.raises(sl.InputError, match="Lower num_beams"):
         translator.translate(texts)
 

@@ -258,7 +258,7 @@ class TestBestModel:
         sl.train(Scripted("chrf", [50, 20, 30]), tmp_path, steps=2, eval_every=1)
         run = sl.load_run(tmp_path)
         for shown in (said(), repr(run), run._repr_html_()):
-            assert "worse than the one that the run began with: chrf" in shown.replace("chrF++", "chrf")
+            assert "worse than the model before training: chrf" in shown.replace("chrF++", "chrf")
         assert (
             sl.train(Scripted("chrf", [50, 60]), tmp_path / "better", steps=1, warmup=0, lr=1e-5).notices
             == []
@@ -269,7 +269,9 @@ class TestBestModel:
         run.model_dir.rename(tmp_path / "best")
         run = sl.train(Scripted("chrf", [4]), run.folder, steps=3, eval_every=1)
         assert "takes its place, even if it is worse" in said()
-        assert "from update 1, is no longer in the run's folder. The one there is from update 3" in repr(run)
+        assert "from update 1, is no longer in the run's folder. The saved model is from update 3" in repr(
+            run
+        )
 
     def test_fewer_steps_resume_from_the_checkpoint_and_not_from_the_log(self, t5, tmp_path, said):
         def train(steps, **options):

@@ -47,7 +47,7 @@ def _metadata(card: str | Path) -> dict[str, Any]:
 
 @cache
 def _published_metadata(name: str) -> dict[str, Any]:
-    """From the card of a model that was loaded from the Hub, which transformers does not fetch with it."""
+    """The metadata of a model that was loaded from the Hub. transformers does not download its card."""
     with suppress(Exception):  # having no network must not stop a model from being saved
         if isinstance(try_to_load_from_cache(name, "config.json"), str):
             cached = try_to_load_from_cache(name, "README.md")
@@ -59,7 +59,7 @@ def _inherited(source: str) -> dict[str, Any]:
     """The base model and the licence of a model that starts from `source`."""
     earlier = _published_metadata(source) | {"base_model": source} if _is_published(source) else {}
     if source and (card := Path(source, "README.md")).is_file():
-        with suppress(Exception):  # nor must somebody else's card that cannot be read
+        with suppress(Exception):  # an unreadable card must not stop a model from being saved
             earlier = _metadata(card)
     return {name: earlier[name] for name in _INHERITED if name in earlier}
 
@@ -106,7 +106,7 @@ def model_card(
     settings: Mapping[str, Any],
     metrics: Mapping[str, float],
 ) -> str:
-    """The card, in Markdown under the Hugging Face Hub's header. `data` is the task's report."""
+    """The card in Markdown, after the Hub's YAML header. `data` holds the lines of the task's report."""
     usage, source = USAGES.get(task), model.name_or_path
     pipeline_tag = usage.pipeline_tag if usage else None
     results = hub_results(pipeline_tag, "validation set", metrics)
