@@ -10,11 +10,11 @@ import pytest
 import sacrebleu
 import torch
 import transformers as hf
-from five_jobs import build
 from markdown_it import MarkdownIt
 from sacrebleu.significance import PairedTest
 from tiny_chat import chat, counting, tiny_model, tiny_tokenizer
 from tiny_encoders import config_of, tokenizer_of
+from tiny_jobs import build
 from tiny_models import FAMILIES, LANGUAGES, PAIRS
 
 import seqlab as sl
@@ -333,9 +333,9 @@ def test_mistakes_are_named(run, tiny_folder, tmp_path):
     mistakes = {
         "2 outputs, and test set has 16": lambda: sl.evaluate(GOOD[:2], PAIRS),
         "no file gone.txt": lambda: sl.evaluate("gone.txt", PAIRS),
-        "num_beams= is not an option": lambda: sl.evaluate(GOOD, PAIRS, num_beams=2),
+        "num_beams= has no effect": lambda: sl.evaluate(GOOD, PAIRS, num_beams=2),
         "Did you mean 'num_beams'": lambda: sl.evaluate(run, PAIRS, num_beam=2),
-        "stem= is for rouge1": lambda: sl.evaluate(GOOD, PAIRS, stem=True),
+        "stem= applies only to rouge1": lambda: sl.evaluate(GOOD, PAIRS, stem=True),
         "Did you mean 'ter'": lambda: sl.evaluate(GOOD, PAIRS, metrics=["TER"]),
         "spm_model=": lambda: sl.evaluate(GOOD, PAIRS, metrics=["spbleu"]),
         "one finite number for each of the 16": lambda: sl.evaluate(GOOD, PAIRS, metrics=lambda *_: [1]),
