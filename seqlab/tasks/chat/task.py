@@ -258,8 +258,8 @@ class Chat(DecoderTask):
             )
 
     def match_run(self, description: Mapping[str, Any] | None) -> None:
-        is_older = description is not None and "scored answers" not in description
-        self._samples = self._last_answers if is_older else self._every_answer
+        self._is_older_run = description is not None and "scored answers" not in description
+        self._samples = self._last_answers if self._is_older_run else self._every_answer
         self.scored_rows = len(self._samples)
 
     def _plan(self, examples: ChatExamples, batch_tokens: int, seed: int, epoch: int) -> PackedPlan:
@@ -295,6 +295,8 @@ class Chat(DecoderTask):
         ]
 
     def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
+        if self._is_older_run:
+            return {}
         return rouge([each.prediction for each in outputs], [each.references for each in outputs])
 
     def respond(self, text: str) -> str:
@@ -313,6 +315,6 @@ class Chat(DecoderTask):
             "training data": self._train.digest(),
             "validation data": self._valid and self._valid.digest(),
             "scored rows": self.scored_rows,
-            **({} if self._samples == self._last_answers else {"scored answers": "all"}),
+            **({} if self._is_older_run or not self._valid else {"scored answers": "all"}),
             "generation": self._generation,
         }
