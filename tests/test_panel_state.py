@@ -65,7 +65,7 @@ def test_the_state_needs_no_widget():
     code = (
         "import sys, grimp; g = grimp.build_graph('seqlab', include_external_packages=True, cache_dir=None);"
     )
-    code += "print([g.chain_exists('seqlab.widgets.' + m, 'ipywidgets') for m in ('panel_state', 'base')])"
+    code += "print([g.chain_exists('seqlab.widgets.' + m, 'ipywidgets') for m in ('panel_state', 'parts')])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[False, True]\n"
 
 
@@ -77,7 +77,7 @@ def test_an_error_and_the_typed_values_outlast_the_failure(new_task, tmp_path):
     for each in (state, state_of(task, tmp_path)):  # the second is the cell, run again
         each.form.type("precision", "auto")
         assert (each.status, each.actions) == ("failed", {"Start", "Try"})
-        assert "a lower “Peak rate”, or with “Precision” set to fp32" in each.error
+        assert "a lower “Learning rate”, or with “Precision” set to fp32" in each.error
     assert (state.form.texts["lr"], state.form.texts["precision"]) == ("3e30", "auto")
     state.form.type("lr", "3e-4")
     state.form.type(LENGTH, "2")
@@ -98,7 +98,7 @@ def test_a_refused_call_is_shown_only_by_the_panel_that_made_it(new_task, tmp_pa
     [
         ({}, "reached update 5 but has no checkpoint, so Resume starts again from update 0.", 1),
         ({"eval_every": 2}, "from update 0. Its saved model stays until a better one is saved.", 1),
-        ({"save_every": 3}, "from the checkpoint of update 3. Updates 4 to 5 are done again.", 4),
+        ({"save_every": 3}, "from the checkpoint of update 3. It repeats the 2 updates after that.", 4),
     ],
 )
 def test_after_a_restart_it_says_where_resume_starts(new_task, tmp_path, options, advice, first_update):
@@ -193,7 +193,7 @@ def test_try_uses_a_checkpoint_where_no_model_is_saved_yet(new_task, tmp_path, o
 def test_try_says_when_the_task_is_not_the_runs(new_task, tmp_path):
     sl.train(new_task(), tmp_path, **SMALL)
     (state := state_of(new_task([("ɓa", "ɗa"), *PAIRS]), tmp_path)).ask("Thank you.")
-    assert "another vocabulary" in state.reply.problem
+    assert "a different vocabulary" in state.reply.problem
     (state := state_of(new_task(prefix="Say: "), tmp_path)).ask("Thank you.")
     assert "differs from the run's in: prefix" in state.reply.notices[0]
 
@@ -248,7 +248,7 @@ def test_typed_values_come_back_on_a_new_folder(new_task, tmp_path):
     state.form.type("lr", "5e-4")
     state.open(str(tmp_path / "old"))
     assert (state.form.texts["lr"], state.form.texts["precision"]) == ("0.01", "auto")
-    assert state.notices == ["The run's own settings take the place of yours: Peak rate 5e-4."]
+    assert state.notices == ["This run keeps its own settings, so these are not used: Learning rate 5e-4."]
     state.form.type(LENGTH, "1e3")
     state.open(str(tmp_path / "newer"))
     assert [state.form.texts[field] for field in ("lr", LENGTH, UNIT)] == ["5e-4", "1e3", "steps"]

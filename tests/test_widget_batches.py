@@ -33,8 +33,8 @@ def chips(page):
 
 def every_chip(page):
     seen = chips(page)
-    while not page["Next rows"].disabled:
-        page.click("Next rows")
+    while not page["Next sequences"].disabled:
+        page.click("Next sequences")
         seen += chips(page)
     return seen
 
@@ -49,7 +49,7 @@ def expected_chips(batch):
 
 def test_it_shows_exactly_the_batches_of_training(task):
     page = Driver(sl.BatchViewer(task, batch_tokens=200, seed=3))
-    assert page["Previous update"].disabled and "Show the model's guesses" not in page.labels
+    assert page["Previous update"].disabled and "Show the model's predictions" not in page.labels
     for epoch in (0, 1):
         batches = list(task.batches(batch_tokens=200, seed=3, epoch=epoch))
         for number, batch in enumerate(batches, 1):
@@ -57,7 +57,10 @@ def test_it_shows_exactly_the_batches_of_training(task):
             padding = 1 - len(expected) / (batch["input_ids"].numel() + batch["labels"].numel())
             bearing = sum(loss for *_, loss in expected)
             assert f"Epoch {epoch}, update {number} of {len(batches)}" in page.text
-            assert f"{len(expected)} real tokens {padding:.1%} padding {bearing} bear loss" in page.text
+            assert (
+                f"{len(expected)} tokens, without padding {padding:.1%} padding {bearing} tokens trained on"
+                in page.text
+            )
             assert every_chip(page) == expected
             page.click("Next update")
     page.click("Previous update")
@@ -66,22 +69,22 @@ def test_it_shows_exactly_the_batches_of_training(task):
 
 def test_the_boxes_jump_to_any_update(task):
     page = Driver(sl.BatchViewer(task))
-    for label, value in {"Batch tokens": 100, "Seed": 5, "Epoch": 7, "Update": 4}.items():
+    for label, value in {"Tokens per update": 100, "Seed": 5, "Epoch": 7, "Update": 4}.items():
         page.set(label, value)
     assert every_chip(page) == expected_chips(list(task.batches(batch_tokens=100, seed=5, epoch=7))[3])
-    page.set("Batch tokens", 0, error="Batch tokens must be a whole number")
-    page.click("Next update", error="Batch tokens must be a whole number")
-    page.set("Batch tokens", 10_000)
+    page.set("Tokens per update", 0, error="Batch tokens must be a whole number")
+    page.click("Next update", error="Tokens per update must be a whole number")
+    page.set("Tokens per update", 10_000)
     assert "update 1 of 1" in page.text
-    page.set("Row", 17)
-    assert "Row 17 ·" in page.text and "Row 16 ·" not in page.text
+    page.set("Sequence", 17)
+    assert "Sequence 17 ·" in page.text and "Sequence 16 ·" not in page.text
 
 
 def test_dropped_and_truncated_rows_are_all_listed(task):
     page = Driver(sl.BatchViewer(task, batch_tokens=10_000))
     assert f"17 empty target {HOSTILE}" in page.text and "27 empty source" not in page.text
     assert "img" not in dict(page.markup.tags)
-    page.click("Next entries")
+    page.click("Next examples")
     assert "27 empty source Leer" in page.text
     (cut,) = task.report.truncated_rows
     page.set("List", "truncated")
@@ -89,13 +92,13 @@ def test_dropped_and_truncated_rows_are_all_listed(task):
     page.set("List", "dropped in validation")
     assert "2 empty target Alone" in page.text
     (batch,) = task.updates(batch_tokens=10_000, seed=0, epoch=0)
-    page.set("Row", batch.lines.tolist().index(18) + 1)
+    page.set("Sequence", batch.lines.tolist().index(18) + 1)
     assert f"line 18 ✂ source truncated: {cut.tokens_lost} tokens lost" in page.text
 
 
 def test_the_static_view_has_rows_histograms_and_dropped_rows(task):
     static = Markup(sl.BatchViewer(task)._repr_mimebundle_()["text/html"])
-    assert "Row 1 ·" in static.text and "empty target" in static.text
+    assert "Sequence 1 ·" in static.text and "empty target" in static.text
     assert [tag["alt"] for name, tag in static.tags if name == "img"] == [
         "Length of the source",
         "Length of the target",
@@ -107,7 +110,7 @@ def test_the_histogram_holds_every_row_and_parts_them_at_the_limit():
     (axes,) = lengths_plot(Report(lengths={"$x^$": lengths}, limits={"$x^$": 128})).axes
     rows, edges, _ = axes.patches[0].get_data()
     assert rows.sum() == 400 and rows[edges[:-1] > 128].sum() == 272
-    assert axes.lines[0].get_label() == "limit 128: 272 over" and axes.figure.png()
+    assert axes.lines[0].get_label() == "limit of 128: 272 longer" and axes.figure.png()
 
 
 @pytest.mark.parametrize("options", [{"batch_tokens": 0}, {"seed": -1}, {"seed": 1.5}, {"task": PAIRS}])
@@ -171,10 +174,10 @@ def toy(tiny_folder):
 
 
 def test_another_job_appears_with_its_roles_originals_and_segments(toy):
-    assert "8 bear token loss 2 bear sentence loss" in toy.text
-    assert "Key:prompt target masked replaced kept sentinel padding novel bears loss" in toy.text
+    assert "8 labels for the token loss 2 labels for the sentence loss" in toy.text
+    assert "Key:prompt target masked replaced kept sentinel padding novel trained on" in toy.text
     assert (
-        "Row 1 · line 7 · span · next_sentence_label = 1 "
+        "Sequence 1 · line 7 · span · next_sentence_label = 1 "
         "segment 0 aMmasked brreplaced c segment 1 kkeptSsentinelonovelpadding × 2 "
     ) in toy.text
     assert [loss for *_, loss in chips(toy)[:6]] == [False, True, True, True, False, False]
@@ -187,10 +190,10 @@ def test_packed_examples_are_set_apart(toy):
 
 def test_guesses_come_on_request_for_the_rows_on_show(toy):
     assert "75%" not in toy.text
-    toy.click("Show the model's guesses")
+    toy.click("Show the model's predictions")
     assert f"1 b b 75% {HOSTILE} 12%" in toy.text and "img" not in dict(toy.markup.tags)
-    toy.set("Row", 2)
-    toy.click("Show the model's guesses", error="nothing to guess")
+    toy.set("Sequence", 2)
+    toy.click("Show the model's predictions", error="no tokens for the model to predict")
 
 
 def test_a_cut_in_one_direction_is_not_shown_in_another(tiny_folder):

@@ -72,7 +72,7 @@ def test_extend_shows_before_and_after_and_hands_back_the_tokenizer(page, pairs)
     assert f"Added {len(page.widget.tokenizer) - len(original)} tokens" in page.text
     whole = Driver(sl.CoverageExplorer(page.widget.tokenizer, pairs))
     whole.click("Extend")
-    assert "nothing to add" in whole.text
+    assert "no missing characters to add" in whole.text
     page.set("Tokenizer", page["Compare with"].value)
     assert page.widget.tokenizer is original and "20.0% come back whole" in page.text
 
@@ -108,7 +108,7 @@ def test_a_second_tokenizer_is_typed_or_given(page, tiny_folder, pairs, tmp_path
 
 
 def test_a_slow_step_shows_its_progress(page):
-    shares, bar = [], page.widget._bar
+    shares, bar = [], page.widget._actions.rows[-1]
     bar.observe(lambda change: shares.append((change.new, "Reading the corpus" in page.labels)), "value")
     page.click("Extend")
     assert shares == [(0.25, True), (0.5, True), (0.75, True), (1.0, True)]
@@ -127,7 +127,7 @@ def test_typed_text_is_cut_and_stays_text(tiny_folder):
     assert "Side" not in page.labels
     page.set("Try a text", HOSTILE)
     assert HOSTILE.replace(" ", "▁") in page.text
-    page.set("Try a text", "a" * 2001, error="takes 2,000 characters")
+    page.set("Try a text", "a" * 2001, error="takes up to 2,000 characters")
 
 
 def test_a_corpus_and_its_names_stay_text(tiny_folder):
@@ -137,7 +137,7 @@ def test_a_corpus_and_its_names_stay_text(tiny_folder):
     page.click("Extend")
     assert HOSTILE in page.text and "img" not in dict(page.markup.tags)
     static = Markup(page.widget._repr_mimebundle_()["text/html"])
-    assert [tag["alt"] for name, tag in static.tags if name == "img"] == ["Tokens a word"]
+    assert [tag["alt"] for name, tag in static.tags if name == "img"] == ["Tokens per word"]
     assert "0.0% → 100.0% come back whole" in static.text and "dollar sign" in static.text
 
 
@@ -202,7 +202,7 @@ def test_length_is_plotted_against_subwords_and_extend_learns_them(tiny_folder):
     page.set("Side", "few")
     assert len(page.pictures) == 1
     page.click("Plot lengths", error="at least ten")
-    page.set("Subwords", 50)
+    page.set("New subwords", 50)
     page.click("Extend")
     assert page.widget.tokenizer.tokenize("ŋgɔlɔ") == ["▁ŋgɔlɔ"]
     page.set("Side", "new")
@@ -222,7 +222,11 @@ def test_lengths_of_marians_source_side_agree_with_coverage(tiny_folder, monkeyp
 
 
 def test_a_double_click_acts_once(page, tiny_folder, tmp_path):
-    typed = {"Subwords": "5", "Another tokenizer": str(tiny_folder("bart")), "Save in": str(tmp_path / "new")}
+    typed = {
+        "New subwords": "5",
+        "Another tokenizer": str(tiny_folder("bart")),
+        "Save in": str(tmp_path / "new"),
+    }
     for label, text in typed.items():
         page.set(label, text)
     for label in ("Extend", "Load", "Save"):

@@ -40,7 +40,7 @@ def test_outputs_are_sorted_by_score_or_gain(explorer):
         explorer.set("Sort by", order)
         assert shown(explorer) == expected == (explorer.widget.outputs.line - 1).tolist()
     explorer.set("Sort by", "best first")
-    explorer.set("Score", "ter")
+    explorer.set("Metric", "ter")
     assert shown(explorer)[0] == 1  # the lowest TER is the best
     explorer.set("System", "other")
     assert shown(explorer)[0] == 2
@@ -61,16 +61,16 @@ def test_filters_combine_and_the_figures_are_of_what_passes(explorer):
 
 def test_a_missed_word_leads_to_its_outputs_and_its_training_examples(explorer):
     assert explorer["Most often missed"].options[0] == ("2 of 2: \u2068òjò\u2069", "òjò")
-    assert [word for _, word in explorer["Most often invented"].options] == ["òjó"]
+    assert [word for _, word in explorer["Most often added"].options] == ["òjó"]
     explorer.set("Most often missed", "òjò")
     assert shown(explorer) == [2, 0]
-    assert "In training: 5 of 6 examples" in explorer.text and "It rains" in explorer.text
+    assert "Found in 5 of 6 training examples" in explorer.text and "It rains" in explorer.text
     explorer.click("Next examples")
     assert "It rains" not in explorer.text and "Rainy" not in explorer.text and "Heavy rain" in explorer.text
-    explorer.set("Where it is", "invented")
+    explorer.set("Where it is", "added")
     assert shown(explorer) == []
     explorer.set("Word", "")
-    assert len(shown(explorer)) == 4 and "In training" not in explorer.text
+    assert len(shown(explorer)) == 4 and "Found in" not in explorer.text
 
 
 def test_a_word_of_any_reference_is_not_invented():
@@ -78,7 +78,7 @@ def test_a_word_of_any_reference_is_not_invented():
         ["a big dog"], [{"en": "x", "de": "a big cat", "b": "the dog"}], columns=("en", "de", "b")
     )
     explorer = Driver(sl.OutputExplorer(result))
-    assert (len(explorer["Most often invented"].options), explorer["Most often missed"].options[0][1]) == (
+    assert (len(explorer["Most often added"].options), explorer["Most often missed"].options[0][1]) == (
         0,
         "cat",
     )

@@ -10,7 +10,8 @@ from widget_driver import Driver, Markup
 
 import seqlab as sl
 from seqlab.training.schedules import SCHEDULE_OPTIONS
-from seqlab.widgets.base import View, button
+from seqlab.widgets.base import View
+from seqlab.widgets.parts import button
 from seqlab.widgets.schedule_views import sample_curve, schedule_plot
 
 
@@ -29,7 +30,7 @@ def test_each_control_of_each_schedule_changes_the_curve_and_the_code(page, name
         page.set(
             label,
             1e-4
-            if label == "Final rate"
+            if label == "Final learning rate"
             else int(page[label].value) * 2
             if label == "Steps"
             else page[label].value * 2 or 50,
@@ -40,29 +41,38 @@ def test_each_control_of_each_schedule_changes_the_curve_and_the_code(page, name
 
 
 def test_the_rate_is_the_one_that_the_slider_displays(page):
-    page.set("Peak rate", 10**-3.5)
+    page.set("Peak learning rate", 10**-3.5)
     assert page.widget.value.lr == 3.2e-4
 
 
 def test_typed_numbers_are_kept_as_typed(page):
     page.set("Schedule", "wsd")
     page.set("Steps", "2e3")
-    for label, text in {"Peak rate": "3.25e-4", "Warm-up steps": "1,000", "Share of decay": "0.125"}.items():
+    for label, text in {
+        "Peak learning rate": "3.25e-4",
+        "Warm-up steps": "1,000",
+        "Decay fraction": "0.125",
+    }.items():
         page.type(label, text)
-    page.set("Peak rate", 10**-3.5)  # the nearest notch, with which a browser answers
+    page.set("Peak learning rate", 10**-3.5)  # the nearest notch, with which a browser answers
     assert page.widget.value == sl.schedule("wsd", lr=3.25e-4, steps=2000, warmup=1000, decay=0.125)
-    page.type("Peak rate", "fast", error="Peak rate takes a number")
-    page.set("Peak rate", 1e-2)
+    page.type("Peak learning rate", "fast", error="Peak learning rate takes a number")
+    page.set("Peak learning rate", 1e-2)
     assert page.widget.value.lr == 1e-2
 
 
 def test_a_shorter_run_cuts_the_warm_up_only_while_it_is_shorter(page):
     page.set("Steps", 40)
-    assert 'sl.schedule("cosine", lr=0.001, warmup=40, steps=40)' in page.text and "cut to 40" in page.text
+    assert (
+        'sl.schedule("cosine", lr=0.001, warmup=40, steps=40)' in page.text and "shortened to 40" in page.text
+    )
     page.set("Steps", 1)
     page.set("Log axis", True)
     page.set("Steps", 1000)
-    assert (page.widget.value.warmup, page["Warm-up steps"].value) == (100, 100) and "cut to" not in page.text
+    assert (page.widget.value.warmup, page["Warm-up steps"].value) == (
+        100,
+        100,
+    ) and "shortened to" not in page.text
 
 
 def test_pins_stay_until_they_are_cleared(page):
@@ -87,10 +97,10 @@ def test_the_log_axis_redraws(page):
 
 
 def test_an_impossible_choice_is_shown_and_never_handed_on(page):
-    page.type("Final rate", "0.5", error="is above “Peak rate” set to 0.001")
-    with pytest.raises(sl.InputError, match="above “Peak rate”"):
+    page.type("Final learning rate", "0.5", error="is above “Peak learning rate” set to 0.001")
+    with pytest.raises(sl.InputError, match="above “Peak learning rate”"):
         _ = page.widget.value
-    page.type("Final rate", "0")
+    page.type("Final learning rate", "0")
     assert page.widget.value.options["lr_end"] == 0
 
 
@@ -107,7 +117,7 @@ def test_the_drawn_rates_are_those_that_training_uses(tiny_folder, tmp_path):
     page = Driver(sl.ScheduleExplorer(task=task, groups=groups))
     page.set("Steps", 4)
     page.set("Warm-up steps", 1)
-    page.set("Peak rate", 1e-3)
+    page.set("Peak learning rate", 1e-3)
     weights = sum(each.numel() for each in task.model.decoder.block.parameters())
     assert f"decoder.block.* {weights:,} 5e-05" in page.text
     assert "embeddings" in page.text
@@ -158,6 +168,6 @@ def test_ipython_gets_the_live_widget_and_a_static_view(page):
 
 def test_an_unexpected_error_is_shown_too():
     view, divide = View(), button("Divide")
-    view.children = [divide, view._message]
-    view._on(lambda: 1 / 0, divide)
+    view.children = [divide, view._events.message]
+    view._events.on(lambda: 1 / 0, divide)
     Driver(view).click("Divide", error="ZeroDivisionError")

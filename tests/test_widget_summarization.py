@@ -27,8 +27,8 @@ def test_the_batch_viewer_shows_the_tasks_batches(task):
     [batch] = task.batches()
     bearing = int((batch["labels"] != -100).sum())
     text = Driver(sl.BatchViewer(task)).text
-    assert f"{int(batch['attention_mask'].sum()) + bearing} real tokens" in text
-    assert f"{bearing} bear loss" in text
+    assert f"{int(batch['attention_mask'].sum()) + bearing} tokens, without padding" in text
+    assert f"{bearing} tokens trained on" in text
 
 
 def test_the_panel_trains_on_the_explorers_schedule_and_shows_rouge(task, tmp_path):

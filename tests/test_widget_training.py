@@ -167,8 +167,8 @@ def test_a_folder_resumes_with_its_stored_settings(new_task, tmp_path, options):
     task = new_task()
     panel = sl.TrainingPanel(task, tmp_path / "a", lr=0.5, foreground=True)
     assert (offered(panel), panel.run.status) == (["Resume"], "stopped")
-    assert named(panel, "Peak rate").disabled
-    assert "take the place of yours: Peak rate 0.5" in shown(panel)
+    assert named(panel, "Learning rate").disabled
+    assert "so these are not used: Learning rate 0.5" in shown(panel)
     ask(panel, "Thank you.")
     assert "Output of the saved model, from update 2" in shown(panel)
     named(panel, "Resume").click()
@@ -199,7 +199,7 @@ def test_the_form_sets_the_run_and_a_schedule_stretches_with_it(new_task, tmp_pa
     named(panel, "Folder").value = str(tmp_path / "b")
     assert (panel.run, offered(panel)) == (None, ["Start"])
     named(panel, "Schedule").value = "constant"
-    named(panel, "Peak rate").value = "5e-4"
+    named(panel, "Learning rate").value = "5e-4"
     named(panel, "Start").click()
     assert list(panel.wait().history["lr"]) == [5e-4] * 4
 
@@ -207,10 +207,10 @@ def test_the_form_sets_the_run_and_a_schedule_stretches_with_it(new_task, tmp_pa
 @pytest.mark.parametrize(
     ("label", "typed", "remedy"),
     [
-        ("Peak rate", HOSTILE, "Peak rate takes a number"),
-        ("Tokens an update", "0", "Tokens an update must be a whole number"),
+        ("Learning rate", HOSTILE, "Learning rate takes a number"),
+        ("Tokens per update", "0", "Tokens an update must be a whole number"),
         ("Precision", "fp16", "fp16 needs a GPU"),
-        ("Folder", " ", "Name a folder"),
+        ("Folder", " ", "Type the name of a folder"),
     ],
 )
 def test_a_bad_setting_shows_its_remedy(new_task, tmp_path, label, typed, remedy):
@@ -241,7 +241,7 @@ def test_running_out_of_memory_shows_the_remedy_and_a_retry_works(new_task, tmp_
         panel.wait()
     assert "The memory ran out for a single row" in shown(panel)
     hook.remove()
-    named(panel, "Tokens a pass").value = "64"
+    named(panel, "Tokens per pass").value = "64"
     assert "The memory ran out for a single row" in shown(panel)
     named(panel, "Start").click()
     assert panel.wait().settings["micro_batch_tokens"] == 64

@@ -33,7 +33,7 @@ def _bare(word: str) -> str:
 def _blocks(
     first: Sequence[str], second: Sequence[str], key: Callable[[str], str] = str
 ) -> Iterator[tuple[bool, Sequence[str], Sequence[str]]]:
-    """Stretches of both texts, each with whether they differ in the `key` of their parts."""
+    """Yield matching stretches of both texts, each with whether they differ in the `key` of their parts."""
     keys, other_keys = ([key(part) for part in side] for side in (first, second))
     matcher = SequenceMatcher(str.isspace, keys, other_keys, autojunk=len(second) > 400)
     for tag, start, end, other_start, other_end in matcher.get_opcodes():
@@ -55,7 +55,7 @@ def _resemble(word: str, other: str) -> bool:
 
 
 def _within_words(first: Sequence[str], second: Sequence[str]) -> tuple[list[Piece], list[Piece]]:
-    """Two stretches that share no word, in which similar words are matched in order."""
+    """Compare two stretches that share no word, by matching their similar words in order."""
     own, other = ([[(part, True)] for part in side] for side in (first, second))
     words, others = ([place for place, part in enumerate(side) if len(part) > 1] for side in (first, second))
     for place in words if len(words) * len(others) <= _MOST_WORD_PAIRS else ():
@@ -66,9 +66,9 @@ def _within_words(first: Sequence[str], second: Sequence[str]) -> tuple[list[Pie
             others = [each for each in others if each > match]
     return [piece for part in own for piece in part], [piece for part in other for piece in part]
 
-
+# %% ../../nbs/widgets/differences.ipynb #a0759674
 def differences(first: str, second: str) -> tuple[list[Piece], list[Piece]]:
-    """Each text in pieces, of which those that the other text lacks are marked."""
+    """Split each text into pieces, and mark the pieces that the other text does not have."""
     own, other = list[Piece](), list[Piece]()
     parts, other_parts = (_PART.findall(text[:_MOST_CHARACTERS]) for text in (first, second))
     for differs, words, others in _blocks(parts, other_parts, _bare):
@@ -86,12 +86,12 @@ def _rest(text: str) -> list[Piece]:
 
 
 def unmarked(text: str) -> list[Piece]:
-    """`text` with nothing marked."""
+    """Return `text` with nothing marked."""
     return [(text[:_MOST_CHARACTERS], False), *_rest(text)]
 
 
 def with_word(text: str, word: str) -> list[Piece]:
-    """`text` with the words of the phrase `word` marked. A long text is shown from near the first of them."""
+    """Mark the words of the phrase `word` in `text`. A long text is shown from near the first of them."""
     wanted = set(split_words(word))
     if len(text) > _MOST_CHARACTERS:
         first = next((each.start() for each in WORD.finditer(text) if comparable(each[0]) in wanted), 0)
@@ -107,7 +107,7 @@ FOUND = "background:#12a37f40;border-bottom:2px double #12a37f"
 
 
 def marked_text(pieces: Iterable[Piece], style: str = "") -> Html:
-    """A paragraph in which the marked `pieces` have `style`."""
+    """Make a paragraph in which the marked `pieces` have `style`."""
     parts, whole = [], ""
     for is_marked, same in groupby((piece for piece in pieces if piece[0]), key=lambda piece: piece[1]):
         whole += (text := "".join(piece for piece, _ in same))

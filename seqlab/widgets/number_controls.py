@@ -15,7 +15,7 @@ import numpy as np
 from traitlets import CUnicode
 
 from ..errors import InputError, require_whole_number
-from .base import control, row
+from .parts import control, row
 from .typed_values import typed_number
 
 # %% ../../nbs/widgets/number_controls.ipynb #2fbdf651
@@ -28,23 +28,22 @@ class NumberBox(ipw.Text):
         super().__init__(continuous_update=False, **options)
 
     def whole(self, least: int = 1) -> int:
-        """The number in the box, which must be whole and at least `least`."""
+        """Return the number in the box, which must be a whole number of at least `least`."""
         number = typed_number(self.description, self.value)
         require_whole_number(self.description, number, least=least)
         return int(number)
 
 # %% ../../nbs/widgets/number_controls.ipynb #5cadfa71
 class NumberSlider:
-    """A slider of this `kind` beside a box, which together are the widget `row`.
+    """A slider of this `kind` beside a box. Together they are the widget `row`.
 
-    label, value: its name and its first number.
-    options: those of the slider, such as `min`, `max` and `step`.
+    It is called `label` and starts at `value`. The `options`, such as `min` and `max`, go to the slider.
     """
 
     def __init__(self, kind: Any, label: str, value: float, **options: Any) -> None:
-        self.slider = control(kind, label, width="270px", value=value, readout=False, **options)
+        self.slider = control(kind, label, width="305px", value=value, readout=False, **options)
         self.box = control(NumberBox, "", width="80px")
-        self.slider.layout.margin, self.slider.style.description_width = "2px 0 2px 2px", "100px"
+        self.slider.layout.margin, self.slider.style.description_width = "2px 0 2px 2px", "135px"
         self.row, self._is_following = row(self.slider, self.box), False
         self.slider.observe(lambda _: self._write(), "value")
         self.box.observe(lambda _: self.follow(), "value")
@@ -63,18 +62,18 @@ class NumberSlider:
         )
 
     def follow(self, highest: float | None = None) -> None:
-        """Move the slider as near as it goes to the box's number. `highest` is a new end for its range."""
+        """Move the slider as close as it goes to the box's number. `highest` is a new end for its range."""
         self._is_following = True
         try:
             if highest is not None:
                 self.slider.max = highest
-            with suppress(InputError):  # whoever reads `value` shows this
+            with suppress(InputError):  # whoever reads `value` shows this error
                 self.slider.value = type(self.slider.value)(self.value)
         finally:
             self._is_following = False
 
-    def _notches_apart(self, one: float, other: float) -> float:
-        """How far two numbers are from each other on the slider, whose range they may exceed."""
+    def _steps_apart(self, one: float, other: float) -> float:
+        """Return how many of the slider's steps lie between two numbers, which may be beyond its range."""
         slider = self.slider
         places = [one, other]
         if isinstance(slider, ipw.FloatLogSlider):
@@ -85,8 +84,8 @@ class NumberSlider:
     def _write(self) -> None:
         moved = self.slider.value
         with suppress(InputError):
-            # The browser answers a typed number with the nearest notch, which is no move of the user's.
-            if self._is_following or self._notches_apart(moved, self.value) < 0.501:
+            # The browser answers a typed number with the nearest step. That is not a move by the user.
+            if self._is_following or self._steps_apart(moved, self.value) < 0.501:
                 return
         if not self._is_following:
             is_log = isinstance(self.slider, ipw.FloatLogSlider)

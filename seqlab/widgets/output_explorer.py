@@ -7,7 +7,7 @@ __all__ = ['OutputExplorer']
 
 # %% ../../nbs/widgets/output_explorer.ipynb #cadf27d0
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,24 +19,19 @@ from ..errors import InputError
 from ..experiments.evaluation import Evaluation, as_evaluation
 from ..experiments.matching import matching_rows
 from ..notices import counted
-from .base import HtmlArea, View, callout, control, heading, row, show_if
+from .base import Events, View
 from seqlab.widgets.output_search import (
-    INVENTED,
+    ADDED,
     MISSED,
     SystemOutputs,
     TextIndex,
-    TrainingExample,
     TrainingExamples,
 )
 from .output_views import example_block, marks_key, training_blocks
 from .paging import Pager
+from .parts import HtmlArea, callout, control, heading, row, show_if
 
 # %% ../../nbs/widgets/output_explorer.ipynb #a5cbdf14
-_OUTPUTS_A_PAGE, _TRAINING_A_PAGE, _WORDS_LISTED = 6, 3, 50
-_ANYWHERE, _ANY_FLAG, _NO_FLAG = "anywhere", "all outputs", "no flag"
-_ORDERS, _PAIRED_ORDERS = ["worst first", "best first", "line"], ["largest gain", "largest loss"]
-
-
 def _named(evaluations: list[Evaluation], names: Sequence[str] | None) -> dict[str, Evaluation]:
     if names is None:
         names = [each.system for each in evaluations]
@@ -47,7 +42,7 @@ def _named(evaluations: list[Evaluation], names: Sequence[str] | None) -> dict[s
 
 
 def _systems(evaluations: dict[str, Evaluation]) -> dict[str, SystemOutputs]:
-    """The outputs of each system, in the first one's order."""
+    """Return the outputs of each system, all in the order of the first."""
     first, systems = next(iter(evaluations.values())), {}
     for name, each in evaluations.items():
         if (order := matching_rows(first.rows, each.rows)) is None:
@@ -57,7 +52,7 @@ def _systems(evaluations: dict[str, Evaluation]) -> dict[str, SystemOutputs]:
 
 
 def _shared_scores(evaluations: list[Evaluation]) -> list[tuple[str, str]]:
-    """The label and key of each score that all systems have for each row, measured alike."""
+    """List the label and key of each metric that all systems have for each example, measured alike."""
 
     def alike(key: str) -> bool:
         measures = [each.measures.get(key) for each in evaluations]
@@ -67,198 +62,214 @@ def _shared_scores(evaluations: list[Evaluation]) -> list[tuple[str, str]]:
         )
 
     if not (shared := [(each.label, key) for key, each in evaluations[0].measures.items() if alike(key)]):
-        raise InputError("These evaluations have no score in common. Evaluate both with the same options.")
+        raise InputError("These evaluations have no metric in common. Evaluate both with the same options.")
     return shared
+
+# %% ../../nbs/widgets/output_explorer.ipynb #c5d08c71
+_ANYWHERE, _ANY_FLAG, _NO_FLAG, _WORDS_LISTED = "anywhere", "all outputs", "no flag", 50
+
+
+class _Filters:
+    """The controls that select outputs. `index` holds each example's texts. They call `changed`."""
+
+    def __init__(self, events: Events, index: TextIndex, lengths: Any, changed: Callable[[], object]) -> None:
+        self._events, self._index, self._changed = events, index, changed
+        self._flag = control(ipw.Dropdown, "Flag")
+        shortest, longest = int(lengths.min()), int(lengths.max())
+        limits = {"min": shortest, "max": longest, "value": (shortest, longest), "continuous_update": False}
+        self._length = control(ipw.IntRangeSlider, "Words in the reference", width="420px", **limits)
+        hint = "Type one and press Enter"
+        self._word = control(ipw.Text, "Word", width="260px", placeholder=hint, continuous_update=False)
+        self._where = control(ipw.Dropdown, "Where it is", options=[_ANYWHERE, MISSED, ADDED])
+        self._lists = {
+            kind: control(ipw.Select, f"Most often {kind}", width="400px", rows=6) for kind in (MISSED, ADDED)
+        }
+        self.rows = [row(self._flag, self._length), HtmlArea(heading("Words")), row(*self._lists.values())]
+        self.rows.append(row(self._word, self._where))
+        events.on(changed, self._flag, self._length, self._where)
+        events.on(self._choose_word, self._word)
+        for kind, words in self._lists.items():
+            events.on(partial(self._pick_word, kind), words)
+
+    @property
+    def word(self) -> str:
+        return self._word.value.strip()
+
+    def use(self, system: SystemOutputs) -> None:
+        """Offer the flags and the wrong words of `system`."""
+        self._system, flag = system, self._flag.value
+        counts = Counter(each for flags in system.outputs["flags"] for each in flags or [_NO_FLAG])
+        with self._events.muted():
+            flags = [(f"{name} ({number:,})", name) for name, number in counts.most_common()]
+            self._flag.options = [(_ANY_FLAG, _ANY_FLAG), *flags]
+            self._flag.value = flag if flag in counts else _ANY_FLAG
+            for kind, words in self._lists.items():
+                listed = system.most_often(kind, _WORDS_LISTED)
+                words.options = [
+                    (f"{n:,} of {total:,}: \u2068{word}\u2069", word) for word, n, total in listed
+                ]
+                words.value = None
+        self._choose_word()
+
+    def passing(self) -> Any:
+        """Return a Boolean mask of the outputs that pass every filter."""
+        outputs, flag = self._system.outputs, self._flag.value
+        passes = outputs["length"].between(*self._length.value).to_numpy()
+        if flag != _ANY_FLAG:
+            passes = passes & [flag in (flags or [_NO_FLAG]) for flags in outputs["flags"]]
+        if self.word and self._where.value == _ANYWHERE:
+            return passes & np.isin(np.arange(len(outputs)), self._index.containing(self.word))
+        return passes & self._system.rows_where(self._where.value, self.word) if self.word else passes
+
+    def _pick_word(self, kind: str) -> None:
+        with self._events.muted():
+            self._word.value, self._where.value = self._lists[kind].value or "", kind
+        self._choose_word()
+
+    def _choose_word(self) -> None:
+        with self._events.muted():
+            for kind, words in self._lists.items():
+                if (words.value, kind) != (self.word, self._where.value):
+                    words.value = None
+        self._where.disabled = not self.word
+        self._changed()
+
+# %% ../../nbs/widgets/output_explorer.ipynb #9f0ce0c5
+class _TrainingSearch:
+    """The training examples that contain a word, three at a time. `train` is as in `OutputExplorer`."""
+
+    def __init__(self, events: Events, evaluation: Evaluation, train: Any) -> None:
+        self._events, self._training, self._problem = events, None, ""
+        self._word: str | None = None
+        try:
+            if train is not False:
+                self._training = TrainingExamples(evaluation, train)
+        except InputError as error:
+            if train is not None:
+                raise
+            self._problem = f"To see the training examples that contain a word, pass train=. {error}"
+        self._title, self._pager, self._page = HtmlArea(), Pager("Example", "examples"), HtmlArea()
+        self.rows = [self._title, self._pager.box, self._page]
+        events.on(self._draw, self._pager.first)
+
+    def search(self, word: str) -> None:
+        if word == self._word:
+            return
+        self._word, self._found = word, self._training.containing(word) if word and self._training else []
+        if word and self._training:
+            total = counted(len(self._training), "training example")
+            self._title.show(heading(f"Found in {len(self._found):,} of {total}"))
+        else:
+            self._title.show(word and self._problem and callout(self._problem))
+        with self._events.muted():
+            self._pager.reset(len(self._found), size=3)
+        show_if(self._found, self._pager.box)
+        self._draw()
+
+    def _draw(self) -> None:
+        self._page.show(training_blocks([self._found[each] for each in self._pager.shown], self._word or ""))
+
+# %% ../../nbs/widgets/output_explorer.ipynb #49944ac6
+_ORDERS, _PAIRED_ORDERS = ["worst first", "best first", "line"], ["largest gain", "largest loss"]
+
+
+def _merits(
+    evaluations: dict[str, Evaluation], systems: dict[str, SystemOutputs], metric: str
+) -> dict[str, Any]:
+    """Return each system's score on each example, negated if lower is better."""
+    return {
+        name: systems[name].outputs[metric].to_numpy() * (-1 if each.measures[metric].lower_is_better else 1)
+        for name, each in evaluations.items()
+    }
+
+
+def _sorted(order: str, merit: Any, gains: Any) -> Any:
+    gains = merit if gains is None else gains
+    keys = [merit, -merit, np.arange(len(merit)), -gains, gains]
+    return np.argsort(keys[(_ORDERS + _PAIRED_ORDERS).index(order)], kind="stable")
+
+
+def _text_index(systems: dict[str, SystemOutputs]) -> TextIndex:
+    """Index the source, the references and every system's output of each example."""
+    first = next(iter(systems.values())).outputs
+    columns = [first["source"], first["references"].map("\n".join)]
+    columns += [each.outputs["prediction"] for each in systems.values()]
+    return TextIndex(["\n".join(each) for each in zip(*(column.tolist() for column in columns), strict=True)])
 
 # %% ../../nbs/widgets/output_explorer.ipynb #5275210e
 class OutputExplorer(View):
-    """The outputs of one or two systems beside their references, with the differences marked.
+    """A widget that shows the outputs of one or two systems beside their references, with errors marked.
 
-    result, other: results of `sl.evaluate` on one test set, or their folders.
-    names: what to call the systems; by default the names of their runs or models.
-    train: the training corpus, in which a chosen word is looked up. By default it is read from the files that
-        the run of `result` was trained on. False turns that off.
+    Args:
+        result: A result of `sl.evaluate`, or the folder that it is saved in.
+        other: A second result on the same test set, to compare with.
+        names: What to call the systems. By default they are named after their runs or models.
+        train: The training corpus, in which a chosen word is looked up. By default it is read from the files
+            that the run of `result` was trained on. Give False to turn this off.
     """
 
     def __init__(
         self, result: Any, other: Any = None, *, names: Sequence[str] | None = None, train: Any = None
     ) -> None:
         super().__init__()
-        self._evaluations = _named(
-            [as_evaluation(each) for each in [result, other][: 1 + (other is not None)]], names
+        evaluations, events = (
+            [as_evaluation(each) for each in ([result] if other is None else [result, other])],
+            self._events,
         )
+        self._evaluations = _named(evaluations, names)
         self._systems = _systems(self._evaluations)
-        first = next(iter(self._systems.values())).outputs
-        predictions = (each.outputs["prediction"].tolist() for each in self._systems.values())
-        texts = zip(
-            first["source"].tolist(), first["references"].map("\n".join).tolist(), *predictions, strict=True
-        )
-        self._index = TextIndex(["\n".join(each) for each in texts])
-        self._read_training(train)
-        self._build_controls(int(first["length"].min()), int(first["length"].max()))
-        self._choose_system()
-
-    def _read_training(self, train: Any) -> None:
-        self._training, self._why_no_training = None, ""
-        self._holding: list[TrainingExample] = []
-        try:
-            if train is not False:
-                self._training = TrainingExamples(next(iter(self._evaluations.values())), train)
-        except InputError as error:
-            if train is not None:
-                raise
-            self._why_no_training = f"To see the training examples that hold a word, pass train=. {error}"
-
-    def _build_controls(self, shortest: int, longest: int) -> None:
-        is_paired = len(self._systems) > 1
         self._system = control(
             ipw.Dropdown, "System", options=[(visible(name), name) for name in self._systems]
         )
-        self._metric = control(
-            ipw.Dropdown, "Score", options=_shared_scores(list(self._evaluations.values()))
+        self._metric = control(ipw.Dropdown, "Metric", options=_shared_scores(evaluations))
+        self._order = control(ipw.Dropdown, "Sort by", options=_ORDERS + _PAIRED_ORDERS * (other is not None))
+        self._filters = _Filters(
+            events, _text_index(self._systems), evaluations[0].outputs["length"], self._filter
         )
-        self._order = control(ipw.Dropdown, "Sort by", options=_ORDERS + _PAIRED_ORDERS * is_paired)
-        self._flag = control(ipw.Dropdown, "Flag")
-        limits = {"min": shortest, "max": longest, "value": (shortest, longest), "continuous_update": False}
-        self._length = control(ipw.IntRangeSlider, "Words in the reference", width="420px", **limits)
-        self._word = control(
-            ipw.Text, "Word", width="260px", placeholder="Type one and press Enter", continuous_update=False
-        )
-        self._where = control(ipw.Dropdown, "Where it is", options=[_ANYWHERE, MISSED, INVENTED])
-        self._lists = {
-            kind: control(ipw.Select, f"Most often {kind}", width="400px", rows=6)
-            for kind in (MISSED, INVENTED)
-        }
-        self._scores, self._page, self._training_title, self._training_page = (HtmlArea() for _ in range(4))
-        self._pager, self._training_pager = Pager("Output", "outputs"), Pager("Example", "examples")
-        show_if(is_paired, self._system)
-        self._on(self._choose_system, self._system)
-        self._on(self._filter, self._metric, self._order, self._flag, self._length, self._where)
-        self._on(self._choose_word, self._word)
-        self._on(self._draw_page, self._pager.first)
-        self._on(self._draw_training, self._training_pager.first)
-        for kind, words in self._lists.items():
-            self._on(partial(self._pick_word, kind), words)
+        self._training = _TrainingSearch(events, evaluations[0], train)
+        self._scores, self._pager, self._page = HtmlArea(), Pager("Output", "outputs"), HtmlArea()
         self.children = [
-            *(self._scores, row(self._system, self._metric, self._order), row(self._flag, self._length)),
             *(
-                HtmlArea(heading("Words")),
-                row(*self._lists.values()),
-                row(self._word, self._where),
-                self._message,
+                self._scores,
+                row(self._system, self._metric, self._order),
+                *self._filters.rows,
+                events.message,
             ),
-            *(self._training_title, self._training_pager.box, self._training_page),
-            *(HtmlArea(heading("Outputs")), self._pager.box, self._page),
+            *(*self._training.rows, HtmlArea(heading("Outputs")), self._pager.box, self._page),
         ]
-
-    @property
-    def _chosen(self) -> SystemOutputs:
-        return self._systems[self._system.value]
+        show_if(other is not None, self._system)
+        events.on(lambda: self._filters.use(self._systems[self._system.value]), self._system)
+        events.on(self._filter, self._metric, self._order)
+        events.on(self._draw_page, self._pager.first)
+        self._filters.use(self._systems[self._system.value])
 
     @property
     def outputs(self) -> Any:
-        """The chosen system's outputs that pass the filters, in the order on show, as a DataFrame."""
-        return self._chosen.outputs.iloc[self._rows]
-
-    def _choose_system(self) -> None:
-        counts, flag = (
-            Counter(each for flags in self._chosen.outputs["flags"] for each in flags or [_NO_FLAG]),
-            self._flag.value,
-        )
-        with self._quietly():
-            self._flag.options = [
-                (_ANY_FLAG, _ANY_FLAG),
-                *((f"{name} ({n:,})", name) for name, n in counts.most_common()),
-            ]
-            self._flag.value = flag if flag in counts else _ANY_FLAG
-            for kind, words in self._lists.items():
-                listed = self._chosen.most_often(kind, _WORDS_LISTED)
-                words.options = [
-                    (f"{times:,} of {total:,}: \u2068{word}\u2069", word) for word, times, total in listed
-                ]
-                words.value = None
-        self._choose_word()
-
-    def _pick_word(self, kind: str) -> None:
-        with self._quietly():
-            self._word.value, self._where.value = self._lists[kind].value or "", kind
-        self._choose_word()
-
-    def _choose_word(self) -> None:
-        word = self._word.value.strip()
-        self._holding = self._training.holding(word) if word and self._training else []
-        with self._quietly():
-            for kind, words in self._lists.items():
-                if (words.value, kind) != (word, self._where.value):
-                    words.value = None
-            self._training_pager.reset(len(self._holding), size=_TRAINING_A_PAGE)
-        self._where.disabled = not word
-        self._draw_training()
-        self._filter()
-
-    def _draw_training(self) -> None:
-        word, title = self._word.value.strip(), Html()
-        if word and self._training:
-            title = heading(
-                f"In training: {len(self._holding):,} of {counted(len(self._training), 'example')}"
-            )
-        elif word and self._why_no_training:
-            title = callout(self._why_no_training)
-        self._training_title.show(title)
-        show_if(self._holding, self._training_pager.box)
-        self._training_page.show(
-            training_blocks([self._holding[each] for each in self._training_pager.shown], word)
-        )
-
-    def _merit(self, name: str) -> Any:
-        """Each row's score, turned so that higher is better."""
-        is_lower_better = self._evaluations[name].measures[self._metric.value].lower_is_better
-        return self._systems[name].outputs[self._metric.value].to_numpy() * (-1 if is_lower_better else 1)
-
-    def _passing(self) -> Any:
-        outputs, word, flag = self._chosen.outputs, self._word.value.strip(), self._flag.value
-        passes = outputs["length"].between(*self._length.value).to_numpy()
-        if flag != _ANY_FLAG:
-            passes = passes & [flag in (flags or [_NO_FLAG]) for flags in outputs["flags"]]
-        if word and self._where.value == _ANYWHERE:
-            passes = passes & np.isin(np.arange(len(outputs)), self._index.holding(word))
-        elif word:
-            passes = passes & self._chosen.rows_where(self._where.value, word)
-        return passes
+        """A DataFrame of the chosen system's outputs that pass the filters, in the order shown."""
+        return self._systems[self._system.value].outputs.iloc[self._rows]
 
     def _filter(self) -> None:
-        merit = self._merit(self._system.value)
-        others = [self._merit(name) for name in self._systems if name != self._system.value]
-        self._gains = merit - others[0] if others else None
-        gains = merit if self._gains is None else self._gains
-        keys = dict(
-            zip(_ORDERS + _PAIRED_ORDERS, [merit, -merit, np.arange(len(merit)), -gains, gains], strict=True)
-        )
-        order = np.argsort(keys[self._order.value], kind="stable")
-        self._rows = order[self._passing()[order]]
-        with self._quietly():
-            self._pager.reset(len(self._rows), size=_OUTPUTS_A_PAGE)
-        self._draw_scores()
+        merits = _merits(self._evaluations, self._systems, self._metric.value)
+        merit = merits.pop(self._system.value)
+        self._gains = merit - merits.popitem()[1] if merits else None
+        order = _sorted(self._order.value, merit, self._gains)
+        self._rows = order[self._filters.passing()[order]]
+        with self._events.muted():
+            self._pager.reset(len(self._rows), size=6)
+        numbers = {"outputs shown": f"{len(self._rows):,} of {len(merit):,}"}
+        for name, evaluation in self._evaluations.items():
+            measure, rows = evaluation.measures[self._metric.value], self._systems[name].positions[self._rows]
+            numbers[f"{measure.label} of {name} on these"] = (
+                as_text(measure.score(rows)) if len(rows) else "–"
+            )
+        self._scores.show(headline(numbers))
+        self._training.search(self._filters.word)
         self._draw_page()
 
-    def _draw_scores(self) -> None:
-        figures = {"outputs shown": f"{len(self._rows):,} of {len(self._chosen.outputs):,}"}
-        for name, evaluation in self._evaluations.items():
-            measure, places = (
-                evaluation.measures[self._metric.value],
-                self._systems[name].positions[self._rows],
-            )
-            figures[f"{measure.label} of {name} on these"] = (
-                as_text(measure.score(places)) if len(places) else "–"
-            )
-        self._scores.show(headline(figures))
-
     def _draw_page(self) -> None:
-        chosen, gains = self._system.value, self._gains
+        chosen, metric, gains = self._system.value, self._metric.value, self._gains
         blocks = "".join(
-            example_block(
-                self._systems, chosen, each, self._metric.value, None if gains is None else gains[each]
-            )
+            example_block(self._systems, chosen, each, metric, None if gains is None else gains[each])
             for each in self._rows[self._pager.shown]
         )
         listed = Html(f'{marks_key(chosen)}<div role="list">{blocks}</div>')

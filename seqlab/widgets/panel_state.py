@@ -9,7 +9,7 @@ __all__ = ['Sample', 'PanelState']
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -21,23 +21,14 @@ from ..runs.run import Run
 from ..training.callbacks import Progress
 from ..training.estimate import Estimate, estimate_for
 from ..training.task import Task
-from .folder_state import FolderState, folder_version, read_folder
+from .folder_state import FolderState, folder_advice, folder_version, read_folder
 from .form_state import FormState, in_form_words
 from .training_worker import Worker, diverted_notices, explained
 from .trial import Reply, weights_digest, weights_of
 
 # %% ../../nbs/widgets/panel_state.ipynb #f4197633
-class Sample(NamedTuple):
-    """A validation output, with its address in words."""
-
-    address: str
-    source: str
-    prediction: str
-    references: Sequence[str]
-
-
 class _Ending(NamedTuple):
-    """What only this kernel knows of the last training into a folder, which was then at `version`."""
+    """What only this kernel knows about the last training in a folder, which was then at `version`."""
 
     version: object = None
     error: str = ""
@@ -46,7 +37,7 @@ class _Ending(NamedTuple):
 
 
 class _Kernel:
-    """What all panels of a kernel share. It trains one run at a time."""
+    """What all panels of a kernel share."""
 
     worker: ClassVar[Worker | None] = None
     endings: ClassVar[dict[Path, _Ending]] = {}
@@ -57,39 +48,30 @@ class _Kernel:
         if not worker.active:
             error = in_form_words(explained(worker.error)) if worker.error else ""
             ending = _Ending(folder_version(worker.folder), error, worker.notices)
-            cls.endings[worker.folder], cls.worker = ending, None  # a worker would keep its model alive
+            cls.endings[worker.folder], cls.worker = ending, None
             if not error:
                 cls.endings[worker.folder] = ending._replace(weights=weights_digest(worker.task))
 
-# %% ../../nbs/widgets/panel_state.ipynb #8bd80ad1
-_SAMPLES = 4
-_IN_FOREGROUND = "To stop, interrupt the kernel. Training ends after the current update, with a checkpoint."
+    @classmethod
+    def require_idle(cls) -> None:
+        if other := cls.worker:
+            if other.active:
+                raise InputError(
+                    f"Another panel is training in {other.folder}. Stop that run first. If its panel is "
+                    "gone, type that folder into this panel."
+                )
+            other.ended.wait()  # it may still be drawing
 
+# %% ../../nbs/widgets/panel_state.ipynb #b9546ce2
+class _RunFollower:
+    """Follows the run in one folder. `changed` is called when there is news, perhaps by another thread."""
 
-class PanelState:
-    """The run of `task` in `folder`, and the means to start, stop and try it.
-
-    foreground, progress, options: as for `TrainingPanel`.
-    changed: called whenever there is news, perhaps from the training thread.
-    """
-
-    def __init__(
-        self,
-        task: Task,
-        folder: str | os.PathLike[str],
-        options: Mapping[str, Any],
-        *,
-        foreground: bool = False,
-        progress: Progress | None = None,
-        changed: Callable[[], object] = lambda: None,
-    ) -> None:
-        self.task, self._foreground, self._progress, self._changed = task, foreground, progress, changed
-        self.form = FormState(options, validates=task.report.valid is not None)
-        self._estimated: tuple[object, Estimate | None] = None, None
-        self.open(os.fspath(folder))
+    def __init__(self, form: FormState, folder: str, changed: Callable[[], object]) -> None:
+        self.form, self._changed = form, changed
+        self.open(folder)
 
     def open(self, name: str) -> None:
-        """Turn to the folder called `name`."""
+        """Switch to the folder called `name`."""
         self._is_named, self.reply = bool(name.strip()), Reply()
         self.folder = FolderState(Path(os.path.expanduser(name.strip())).absolute())  # noqa: PTH111 (never raises)
         self._worker: Worker | None = None
@@ -97,13 +79,15 @@ class PanelState:
         self.refresh()
 
     def refresh(self) -> None:
-        """Catch up with the folder. If this kernel is training there, take over that run."""
+        """Read the folder again if it has changed. If this kernel is training there, take over that run."""
         path, other = self.folder.path, _Kernel.worker
         if other and other.active and other.folder == path and other is not self._worker:
             self._worker = other
             other.listeners.append(partial(self._hear, other))
         if not self._is_named:
-            self.folder = FolderState(path, problem="Name a folder for the run, such as runs/first.")
+            self.folder = FolderState(
+                path, problem="Type the name of a folder for the run, such as runs/first."
+            )
         elif not self.training and (
             (version := folder_version(path)) != self._version or self.folder.is_busy
         ):
@@ -118,23 +102,38 @@ class PanelState:
 
     @property
     def training(self) -> Worker | None:
-        """The worker that is training into the folder now, if there is one."""
+        """The worker that is training in the folder now, if there is one."""
         return self._worker if self._worker and self._worker.active else None
+
+    @property
+    def run(self) -> Run | None:
+        """The run in the folder, as far as it has got."""
+        return (self.training and self.training.run) or self.folder.run
 
     @property
     def _ending(self) -> _Ending:
         ending = _Kernel.endings.get(self.folder.path, _Ending())
         if self.training or ending.version != self._version:
             return _Ending()
-        # A call that was refused says nothing of the run, so only the panel that made it shows its error.
+        # A call that was refused says nothing about the run, so only the panel that made it shows its error.
         is_relevant = self._worker is not None or self.folder.status == "failed"
         return ending if is_relevant else _Ending(weights=ending.weights)
 
-    @property
-    def run(self) -> Run | None:
-        """The run in the folder, as far as it has come."""
-        return (self.training and self.training.run) or self.folder.run
+# %% ../../nbs/widgets/panel_state.ipynb #fe43b0fa
+_SAMPLES = 4
+_IN_FOREGROUND = "To stop, interrupt the kernel. Training ends after the current update, with a checkpoint."
 
+
+class Sample(NamedTuple):
+    """A validation output, with its place in the user's files."""
+
+    address: str
+    source: str
+    prediction: str
+    references: Sequence[str]
+
+
+class _RunStatus(_RunFollower):
     @property
     def status(self) -> str:
         """What the run is doing, or how it ended. It is empty if there is no run."""
@@ -150,42 +149,30 @@ class PanelState:
         return {"Try", *filter(None, [self.folder.action])}
 
     @property
-    def estimate(self) -> Estimate | None:
-        """What the form's settings need. It is None while they cannot be used, or another run trains."""
-        if worker := self.training:
-            return worker.run.estimate if worker.run else None
-        asked = self.folder.path, dict(self.form.texts)
-        if asked != self._estimated[0] and self.folder.action:
-            with suppress(InputError), only_trainer():  # Start reports the error
-                self._estimated = None, None
-                self._estimated = asked, estimate_for(self.task, self.form.request(), self.folder.path)
-        return self._estimated[1] if self.folder.action else None
-
-    @property
     def advice(self) -> str:
         """What the buttons will do."""
         if worker := self.training:
             return _IN_FOREGROUND if worker.foreground else ""
-        return self.folder.advice
+        return folder_advice(self.folder)
 
     @property
     def error(self) -> str:
-        """What is wrong with the folder, or what ended its last training, with the remedy."""
+        """What is wrong with the folder, or what ended its last training, and what to do about it."""
         return "" if self.training else self.folder.problem or self._ending.error
 
     @property
     def notices(self) -> list[str]:
-        """What training has said, and what the user should know of the run and its settings."""
+        """The notices from training, and what the user should know about the run's settings."""
         if worker := self.training:
             return list(map(in_form_words, worker.notices))
         notices = [*self._ending.notices, *(self.folder.run.notices if self.folder.run else ())]
         if overruled := self.form.overruled():
-            notices.append(f"The run's own settings take the place of yours: {', '.join(overruled)}.")
+            notices.append(f"This run keeps its own settings, so these are not used: {', '.join(overruled)}.")
         return list(dict.fromkeys(map(in_form_words, notices)))
 
     @property
     def samples(self) -> tuple[int, list[Sample]]:
-        """The update and first outputs of the latest validation in training, or else of the saved model."""
+        """The update and the first outputs of the latest validation, or of the saved model."""
         if self.training and self.training.samples:
             step, outputs = self.training.samples
             rows = [(address_text(line, folders=False), *texts) for line, *texts, _ in outputs[:_SAMPLES]]
@@ -196,21 +183,63 @@ class PanelState:
             step, rows = 0, []
         return step, list(map(Sample._make, rows))
 
+# %% ../../nbs/widgets/panel_state.ipynb #190e4491
+def _reply(text: str, task: Task, worker: Worker | None, weights: AbstractContextManager[str]) -> Reply:
+    notices: list[str] = []
+    try:
+        with diverted_notices(notices.append), ExitStack() as stack:
+            if worker and worker.run:
+                task, title = worker.task, f"Output after update {worker.run.step:,}"
+            else:
+                stack.enter_context(only_trainer())  # the weights must not be swapped during a run
+                title = stack.enter_context(weights)
+            return Reply(title, task.respond(text), tuple(notices))
+    except Exception as error:
+        return Reply(
+            problem=str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        )
+
+# %% ../../nbs/widgets/panel_state.ipynb #8bd80ad1
+class PanelState(_RunStatus):
+    """The run of `task` in `folder`, which can be started, stopped and tried. See `TrainingPanel`."""
+
+    def __init__(
+        self,
+        task: Task,
+        folder: str | os.PathLike[str],
+        options: Mapping[str, Any],
+        *,
+        foreground: bool = False,
+        progress: Progress | None = None,
+        changed: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.task, self._foreground, self._progress = task, foreground, progress
+        self._estimated: tuple[object, Estimate | None] = None, None
+        super().__init__(
+            FormState(options, validates=task.report.valid is not None), os.fspath(folder), changed
+        )
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """The memory and disk that the form's settings need. It is None if they cannot be used now."""
+        if worker := self.training:
+            return worker.run.estimate if worker.run else None
+        asked = self.folder.path, dict(self.form.texts)
+        if asked != self._estimated[0] and self.folder.action:
+            self._estimated = None, None
+            with suppress(InputError), only_trainer():  # Start reports the error
+                self._estimated = asked, estimate_for(self.task, self.form.request(), self.folder.path)
+        return self._estimated[1] if self.folder.action else None
+
     def start(self) -> None:
-        """Start or resume training. If it is under way already, nothing happens."""
+        """Start or resume training. If it is already running, nothing happens."""
         with _Kernel.lock:
             self.refresh()
             if self.training:
                 return
-            if other := _Kernel.worker:
-                if other.active:
-                    raise InputError(
-                        f"Another panel is training into {other.folder}. Stop that run first. If its panel "
-                        "is gone, put its folder in this one."
-                    )
-                other.ended.wait()  # it may still be drawing
+            _Kernel.require_idle()
             if self.folder.action is None:
-                raise InputError(self.folder.problem or self.folder.advice)
+                raise InputError(self.folder.problem or folder_advice(self.folder))
             request = self.form.request()
             # Only the main thread can be interrupted. A front end that clicks from another can draw from one.
             foreground = self._foreground and threading.current_thread() is threading.main_thread()
@@ -227,14 +256,9 @@ class PanelState:
             self._changed()
 
     def wait(self) -> Run:
-        """The run, once training has ended. An interrupt stops it cleanly, and its error is raised."""
+        """Wait for training to end, and return the run or raise its error. An interrupt stops it cleanly."""
         if worker := self._worker:
-            try:
-                while not worker.ended.wait(0.2):  # on Windows an endless wait cannot be interrupted
-                    pass
-            except KeyboardInterrupt:
-                self.stop()
-                worker.ended.wait()
+            worker.wait(on_interrupt=self.stop)
         self.refresh()
         if worker and worker.error and self._ending.error:
             raise worker.error
@@ -257,20 +281,8 @@ class PanelState:
 
     def _answer(self, text: str) -> None:
         self.refresh()
-        notices: list[str] = []
-        task, weights = self.task, weights_of(self.task, self.folder, self.form.request, self._ending.weights)
-        try:
-            with diverted_notices(notices.append), ExitStack() as stack:
-                if (worker := self.training) and worker.run:
-                    task, title = worker.task, f"Output after update {worker.run.step:,}"
-                else:
-                    stack.enter_context(only_trainer())  # the weights must not be swapped under a run
-                    title = stack.enter_context(weights)
-                reply = Reply(title, task.respond(text), tuple(notices))
-        except Exception as error:
-            problem = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            reply = Reply(problem=problem)
-        self._reply_with(reply)
+        weights = weights_of(self.task, self.folder, self.form.request, self._ending.weights)
+        self._reply_with(_reply(text, self.task, self.training, weights))
 
     def _reply_with(self, reply: Reply) -> None:
         self.reply = reply

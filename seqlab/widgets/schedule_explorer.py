@@ -14,23 +14,25 @@ import ipywidgets as ipw
 from ..display.html import Html
 from ..display.plots import Plot
 from ..errors import InputError
+from ..notices import counted
 from ..training.schedules import SCHEDULE_OPTIONS, Schedule, schedule
-from .base import HtmlArea, PlotArea, View, button, callout, control, row, show_if
+from .base import View
 from .number_controls import NumberBox, NumberSlider
+from .parts import HtmlArea, PlotArea, button, callout, control, row, show_if
 from .schedule_views import code_table, group_table, schedule_plot
 from .typed_values import with_labels
 
 # %% ../../nbs/widgets/schedule_explorer.ipynb #f2ffd06f
 _RATE = {"min": -7, "max": 0, "step": 0.05}
 _SLIDERS: dict[str, tuple[Any, str, dict[str, Any]]] = {
-    "lr": (ipw.FloatLogSlider, "Peak rate", _RATE),
+    "lr": (ipw.FloatLogSlider, "Peak learning rate", _RATE),
     "warmup": (ipw.IntSlider, "Warm-up steps", {}),
-    "lr_end": (ipw.FloatLogSlider, "Final rate", _RATE),
+    "lr_end": (ipw.FloatLogSlider, "Final learning rate", _RATE),
     "num_cycles": (ipw.FloatSlider, "Cycles", {"min": 0, "max": 5, "step": 0.25}),
     "num_plateau_steps": (ipw.IntSlider, "Plateau steps", {}),
-    "lr_plateau": (ipw.FloatLogSlider, "Plateau rate", _RATE),
+    "lr_plateau": (ipw.FloatLogSlider, "Plateau learning rate", _RATE),
     "power": (ipw.FloatSlider, "Power", {"min": 0, "max": 2, "step": 0.05}),
-    "decay": (ipw.FloatSlider, "Share of decay", {"min": 0, "max": 0.99, "step": 0.01}),
+    "decay": (ipw.FloatSlider, "Decay fraction", {"min": 0, "max": 0.99, "step": 0.01}),
 }
 _LABELS = {option: label for option, (_, label, _) in _SLIDERS.items()}
 _MOST_PINS = 5
@@ -40,11 +42,49 @@ def _slider(option: str, value: float) -> NumberSlider:
     kind, label, settings = _SLIDERS.get(option, (ipw.FloatSlider, option, {"max": 1, "step": 0.01}))
     return NumberSlider(kind, label, value, **settings)
 
+
+class _Controls:
+    """The controls that describe one schedule, starting from `start`."""
+
+    def __init__(self, start: Schedule) -> None:
+        self.name = control(
+            ipw.Dropdown, "Schedule", width="230px", options=list(SCHEDULE_OPTIONS), value=start.name
+        )
+        self.steps, self.sliders = control(NumberBox, "Steps", width="150px", value=start.steps), row()
+        self._lr, self._warmup = _slider("lr", start.lr), _slider("warmup", start.warmup)
+        self._options = {
+            name: {option: _slider(option, default) for option, default in options.items()}
+            for name, options in SCHEDULE_OPTIONS.items()
+        }
+        own = [each for sliders in self._options.values() for each in sliders.values()]
+        self.inputs = [self.name, self.steps, *(each.box for each in (self._lr, self._warmup, *own))]
+
+    def schedule(self) -> Schedule:
+        name, steps = self.name.value, self.steps.whole()
+        options = {option: each.value for option, each in self._options[name].items()}
+        warmup = 0 if name == "constant" else min(self._warmup.value, steps)
+        try:
+            return schedule(name, lr=self._lr.value, steps=steps, warmup=warmup, **options)
+        except InputError as error:
+            raise InputError(with_labels(str(error), _LABELS)) from None
+
+    def arrange(self) -> str:
+        """Show the sliders of the chosen schedule. Return a note if the warm-up had to be shortened."""
+        sliders = [self._lr, self._warmup, *self._options[self.name.value].values()]
+        self.sliders.children = [each.row for each in sliders]
+        show_if(has_warmup := self.name.value != "constant", self._warmup.row)
+        steps = self.steps.whole()
+        for each in sliders:
+            if isinstance(each.slider, ipw.IntSlider):
+                each.follow(highest=steps)
+        note = f"The warm-up is longer than the run, so it is shortened to {counted(steps, 'step')}."
+        return note if has_warmup and self._warmup.value > steps else ""
+
 # %% ../../nbs/widgets/schedule_explorer.ipynb #bbabad6e
 def _ask_trainer(
     task: Any, groups: Mapping[str, Mapping[str, float]] | None
 ) -> tuple[Any, Callable[[float], list[dict[str, Any]]]]:
-    """The default schedule for `task`, and a function from the peak rate to the optimizer's groups."""
+    """Return the default schedule for `task`, and a function from the peak learning rate to its groups."""
     from seqlab.training.config import TrainConfig
     from seqlab.training.lazy import on_initial_model
     from seqlab.training.optimizers import rate_groups
@@ -53,7 +93,7 @@ def _ask_trainer(
 
     if not isinstance(task, Task):
         raise InputError(
-            "Rate groups belong to a model, so task= must be a task, such as "
+            "Parameter groups belong to a model, so task= must be a task, such as "
             f"sl.Translation(model, pairs, ...), not {type(task).__name__}."
         )
     with on_initial_model(task):
@@ -63,10 +103,12 @@ def _ask_trainer(
 
 # %% ../../nbs/widgets/schedule_explorer.ipynb #b8a5c883
 class ScheduleExplorer(View):
-    """Every schedule, with its controls and its curve. Pass `.value` to `sl.train` as `schedule=`.
+    """A widget that plots a learning-rate schedule as you change it. Pass its `.value` to `sl.train`.
 
-    task: start from this task's defaults, and draw the rate of each group of its model's weights.
-    groups: rates of their own by name pattern, as `sl.train` takes them.
+    Args:
+        task: A task whose default schedule to start from. If its parameter groups have different learning
+            rates, each group is plotted too.
+        groups: Learning rates for groups of parameters, by name pattern, as in `sl.train`. It needs `task`.
     """
 
     def __init__(self, *, task: Any = None, groups: Mapping[str, Mapping[str, float]] | None = None) -> None:
@@ -75,38 +117,27 @@ class ScheduleExplorer(View):
         if task is not None or groups is not None:
             start, self._rate_groups = _ask_trainer(task, groups)
         self._pinned: list[Schedule] = []
-        self._name = control(
-            ipw.Dropdown, "Schedule", width="230px", options=list(SCHEDULE_OPTIONS), value=start.name
-        )
-        self._steps = control(NumberBox, "Steps", width="150px", value=start.steps)
-        self._lr, self._warmup = _slider("lr", start.lr), _slider("warmup", start.warmup)
-        self._options = {
-            name: {option: _slider(option, default) for option, default in options.items()}
-            for name, options in SCHEDULE_OPTIONS.items()
-        }
-        self._log = control(ipw.Checkbox, "Log axis", indent=False)
+        self._controls, self._log = _Controls(start), control(ipw.Checkbox, "Log axis", indent=False)
         pin, self._unpin = button("Pin", tooltip="Keep this curve for comparison"), button("Clear pins")
-        self._sliders, self._note, self._plot, self._tables = row(), HtmlArea(), PlotArea(), HtmlArea()
-        top = row(self._name, self._steps, self._log, pin, self._unpin)
-        self.children = [top, self._sliders, self._message, self._note, self._plot, self._tables]
-
-        own = [each for controls in self._options.values() for each in controls.values()]
-        boxes = [each.box for each in (self._lr, self._warmup, *own)]
-        self._on(self._redraw, self._name, self._steps, self._log, *boxes)
-        self._on(self._pin, pin)
-        self._on(self._clear_pins, self._unpin)
+        self._note, self._plot, self._tables = HtmlArea(), PlotArea(), HtmlArea()
+        top = row(self._controls.name, self._controls.steps, self._log, pin, self._unpin)
+        self.children = [
+            top,
+            self._controls.sliders,
+            self._events.message,
+            self._note,
+            self._plot,
+            self._tables,
+        ]
+        self._events.on(self._redraw, self._log, *self._controls.inputs)
+        self._events.on(self._pin, pin)
+        self._events.on(self._clear_pins, self._unpin)
         self._redraw()
 
     @property
     def value(self) -> Schedule:
-        """The schedule that the controls describe."""
-        name, steps = self._name.value, self._steps.whole()
-        options = {option: each.value for option, each in self._options[name].items()}
-        warmup = 0 if name == "constant" else min(self._warmup.value, steps)
-        try:
-            return schedule(name, lr=self._lr.value, steps=steps, warmup=warmup, **options)
-        except InputError as error:
-            raise InputError(with_labels(str(error), _LABELS)) from None
+        """The schedule that the controls describe, to pass to `sl.train` as `schedule=`."""
+        return self._controls.schedule()
 
     def _views(self) -> tuple[Plot, Html]:
         current = self.value
@@ -117,15 +148,8 @@ class ScheduleExplorer(View):
         return plot, Html(code_table(current, self._pinned) + (group_table(groups) if groups else ""))
 
     def _redraw(self) -> None:
-        sliders = [self._lr, self._warmup, *self._options[self._name.value].values()]
-        self._sliders.children = [each.row for each in sliders]
-        show_if(has_warmup := self._name.value != "constant", self._warmup.row)
-        steps = self._steps.whole()
-        for each in sliders:
-            if isinstance(each.slider, ipw.IntSlider):
-                each.follow(highest=steps)
-        note = f"The warm-up is longer than the run, so it is cut to {steps:,} while that is so."
-        self._note.show(callout(note) if has_warmup and self._warmup.value > steps else "")
+        note = self._controls.arrange()
+        self._note.show(note and callout(note))
         self._unpin.disabled = not self._pinned
         plot, tables = self._views()
         self._plot.show(plot)
@@ -134,7 +158,7 @@ class ScheduleExplorer(View):
     def _pin(self) -> None:
         if self.value not in self._pinned:
             if len(self._pinned) == _MOST_PINS:
-                raise InputError("More curves could not be told apart. Press Clear pins first.")
+                raise InputError(f"At most {_MOST_PINS} curves can be pinned. Press Clear pins first.")
             self._pinned.append(self.value)
         self._redraw()
 

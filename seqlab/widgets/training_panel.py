@@ -9,6 +9,7 @@ __all__ = ['TrainingPanel']
 import os
 import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -19,24 +20,130 @@ from ..display.html import as_html
 from ..runs.run import Run
 from ..training.callbacks import Progress
 from ..training.task import Task, require_task
-from .base import HtmlArea, PlotArea, View, button, callout, control, heading, row
+from .base import Events, View
 from .panel_state import PanelState
 from seqlab.widgets.panel_views import (
     device_view,
     estimate_view,
-    figures_view,
     notices_view,
+    progress_view,
     reply_view,
     samples_view,
 )
+from .parts import HtmlArea, PlotArea, button, callout, control, heading, row
 from .training_form import SettingsForm
+
+# %% ../../nbs/widgets/training_panel.ipynb #9acb6203
+class _Controls:
+    """The form, the buttons and the folder's box. They call `changed` after every change to `state`."""
+
+    def __init__(self, events: Events, state: PanelState, folder: str, changed: Callable[[], object]) -> None:
+        self._events, self._state, self._changed = events, state, changed
+        self.form = SettingsForm(state.form, self._on_edit)
+        self._folder = control(ipw.Text, "Folder", value=folder, continuous_update=False)
+        self._stop, self._try, self._buttons = button("Stop", icon="stop"), button("Try"), row()
+        text = control(ipw.Textarea, "", placeholder="A text for the model", rows=2, width="70%")
+        self.actions, self.question = row(self._buttons, self._folder), row(text, self._try)
+        self.actions.layout.margin = "10px 0 4px 0"
+        events.on(self._open, self._folder)
+        events.on(state.stop, self._stop)
+        events.on(lambda: state.ask(text.value), self._try)
+        self._renew_buttons()
+
+    def start(self) -> None:
+        self._events.message.show("")
+        try:
+            self._state.start()
+        finally:
+            self._changed()
+
+    def draw(self) -> None:
+        actions, is_training = self._state.actions, bool(self._state.training)
+        if self._folder.disabled and not is_training:
+            self._renew_buttons()
+        self.form.draw(frozen=is_training)
+        self._folder.disabled = is_training
+        for each in (self._start, self._resume, self._stop, self._try):
+            each.disabled = each.description not in actions
+        for each in (self._start, self._resume):
+            each.button_style = "" if each.disabled else "primary"
+
+    def _renew_buttons(self) -> None:
+        self._start, self._resume = button("Start", icon="play"), button("Resume", icon="step-forward")
+        for each in (self._start, self._resume):
+            self._events.on(partial(self._start_from, each), each)
+        self._buttons.children = [self._start, self._stop, self._resume]
+
+    def _start_from(self, clicked: ipw.Button) -> None:
+        if not clicked.disabled:
+            self.start()
+
+    def _open(self) -> None:
+        self._state.open(self._folder.value)
+        self._changed()
+
+    def _on_edit(self) -> None:
+        self._events.message.show("")
+        self._changed()
+
+# %% ../../nbs/widgets/training_panel.ipynb #1e15e9dd
+class _Outputs:
+    """Everything that the panel shows about `state`."""
+
+    def __init__(self, state: PanelState, processes: int) -> None:
+        self._state, self._processes = state, processes
+        self.device, self.estimate, self.advice, self.reply = (HtmlArea() for _ in range(4))
+        self._error, self._notices, self._progress, self._samples = (HtmlArea() for _ in range(4))
+        self._plot = PlotArea()
+        self.results = [self._error, self._notices, self._progress, self._plot, self._samples]
+        self._drawn: object = None
+        self._plotted: object = None
+        self._next_numbers = self._next_plot = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it is time to draw. A change of status or a reply is always drawn at once."""
+        is_progress = self._state.training and (self._state.status, self._state.reply) == self._drawn
+        return not is_progress or monotonic() >= self._next_numbers
+
+    def draw(self, plotted: Callable[[], object]) -> None:
+        """Draw the state, and call `plotted` if the plot was drawn too."""
+        state = self._state
+        self._drawn, self._next_numbers = (state.status, state.reply), monotonic() + 0.25
+        self.device.show(device_view(state, self._processes))
+        self.estimate.show(estimate_view(state))
+        self.advice.show(state.advice)
+        self._error.show(state.error and callout(state.error, error=True))
+        self._notices.show(notices_view(state.notices))
+        self._progress.show(progress_view(state))
+        self.reply.show(reply_view(state.reply))
+        run, started = state.run, monotonic()
+        results = run, run and (run.step, len(run.validation_rows)), state.error
+        if results != self._plotted and not (state.training and started < self._next_plot):
+            self._plotted = results
+            self._samples.show(samples_view(*state.samples))
+            self._plot.show(run.plot() if run else None)
+            plotted()
+            pause = min(5.0, max(1.0, 30 * (monotonic() - started)))
+            self._next_plot = monotonic() + pause if state.training else 0.0
+
+    def html(self) -> str:
+        settings = " · ".join(f"{label}: {text}" for label, text in self._state.form.summary().items())
+        parts = [self.device.value, f"<div>{as_html(settings)}</div>", self._error.value, self._notices.value]
+        plot = self._plot.html("Loss and learning rate by update")
+        return "".join([*parts, self._progress.value, plot, self._samples.value])
 
 # %% ../../nbs/widgets/training_panel.ipynb #6229ff5f
 class TrainingPanel(View):
-    """Train `task` into `folder` from a panel, or resume the run that is there.
+    """A widget that starts, stops and resumes training, shows its progress, and lets you try the model.
 
-    foreground: whether training holds the kernel until it ends or is interrupted; by default only in Colab.
-    progress, options: the keywords of `train`. The main ones can be changed in the panel.
+    Args:
+        task: The task to train, such as `sl.Translation(...)`.
+        folder: The run's folder. If it already holds a run, the panel offers to resume it.
+        foreground: Whether training blocks the kernel until it ends or is interrupted. By default it does so
+            only in Colab.
+        progress: A function that is called after each update, as in `sl.train`.
+        **options: Other keywords of `sl.train`. The main ones can be changed in the panel.
     """
 
     def __init__(
@@ -50,123 +157,49 @@ class TrainingPanel(View):
     ) -> None:
         super().__init__()
         require_task("TrainingPanel", task)
-        self._drawing, self._processes = threading.RLock(), options.get("devices") or 1
-        self._drawn: object = None
-        self._plotted: object = None
-        self._next_figures = self._next_plot = 0.0
+        self._drawing = threading.RLock()
         foreground = "google.colab" in sys.modules if foreground is None else foreground
         with self._drawing:  # a run that is taken over may have news at once
             self._state = PanelState(
                 task, folder, options, foreground=foreground, progress=progress, changed=self._on_news
             )
-            self._lay_out(os.fspath(folder))
+            self._controls = controls = _Controls(self._events, self._state, os.fspath(folder), self._draw)
+            self._outputs = outputs = _Outputs(self._state, options.get("devices") or 1)
+            trial = [HtmlArea(heading("Try the model")), controls.question, outputs.reply]
+            self.children = [
+                *(outputs.device, controls.form, outputs.estimate, controls.actions),
+                *(outputs.advice, self._events.message, *outputs.results),
+                *(trial if type(task).respond is not Task.respond else []),
+            ]
             self._draw()
 
     @property
     def run(self) -> Run | None:
-        """The run in the folder, as far as it has come, or None before there is one."""
+        """The `Run` in the folder, as far as it has got, or None if there is none yet."""
         self._state.refresh()
         return self._state.run
 
     def start(self) -> None:
-        """Start or resume training, as the buttons do. If it is under way already, nothing happens."""
-        self._message.show("")
-        try:
-            self._state.start()
-        finally:
-            self._draw()
+        """Start or resume training, as the buttons do. If it is already running, nothing happens."""
+        self._controls.start()
 
     def stop(self) -> None:
         """Ask training to end after the current update, with a checkpoint."""
         self._state.stop()
 
     def wait(self) -> Run:
-        """The run, once training has ended. An interrupt stops it cleanly, and its error is raised."""
+        """Wait for training to end, and return the `Run` or raise its error. An interrupt stops training."""
         return self._state.wait()
 
-    def _lay_out(self, folder: str) -> None:
-        self._form = SettingsForm(self._state.form, self._on_edit)
-        self._folder = control(ipw.Text, "Folder", value=folder, continuous_update=False)
-        self._stop, self._try, self._buttons = button("Stop", icon="stop"), button("Try"), row()
-        self._device, self._needs, self._advice, self._error, self._notices = (HtmlArea() for _ in range(5))
-        self._figures, self._plot, self._samples, self._reply = HtmlArea(), PlotArea(), HtmlArea(), HtmlArea()
-        question = control(ipw.Textarea, "", placeholder="A text for the model", rows=2, width="70%")
-        trial = [HtmlArea(heading("Try the model")), row(question, self._try), self._reply]
-        actions = row(self._buttons, self._folder)
-        actions.layout.margin = "10px 0 4px 0"
-        self.children = [
-            *(self._device, self._form, self._needs, actions),
-            *(self._advice, self._message, self._error, self._notices),
-            *(self._figures, self._plot, self._samples),
-            *(trial if type(self._state.task).respond is not Task.respond else []),
-        ]
-        self._on(self._open, self._folder)
-        self._on(self.stop, self._stop)
-        self._on(lambda: self._state.ask(question.value), self._try)
-        self._renew_buttons()
-
-    def _renew_buttons(self) -> None:
-        """Leave the old ones disabled, or a click that waited for a busy kernel would launch another run."""
-        self._start, self._resume = button("Start", icon="play"), button("Resume", icon="step-forward")
-        for each in (self._start, self._resume):
-            self._on(partial(self._launch_from, each), each)
-        self._buttons.children = [self._start, self._stop, self._resume]
-
-    def _launch_from(self, clicked: ipw.Button) -> None:
-        if not clicked.disabled:
-            self.start()
-
-    def _open(self) -> None:
-        self._state.open(self._folder.value)
-        self._draw()
-
-    def _on_edit(self) -> None:
-        self._message.show("")
-        self._draw()
-
     def _on_news(self) -> None:
-        """The training thread calls this after every update, so mere progress is drawn now and then."""
         with self._drawing:
-            is_progress = self._state.training and (self._state.status, self._state.reply) == self._drawn
-            if not is_progress or monotonic() >= self._next_figures:
+            if self._outputs.is_due:
                 self._draw()
 
     def _draw(self) -> None:
-        state = self._state
         with self._drawing:
-            self._drawn, self._next_figures = (state.status, state.reply), monotonic() + 0.25
-            self._draw_controls()
-            self._device.show(device_view(state, self._processes))
-            self._needs.show(estimate_view(state))
-            self._advice.show(state.advice)
-            self._error.show(state.error and callout(state.error, error=True))
-            self._notices.show(notices_view(state.notices))
-            self._figures.show(figures_view(state))
-            self._reply.show(reply_view(state.reply))
-            self._draw_results()
-
-    def _draw_controls(self) -> None:
-        actions, is_training = self._state.actions, bool(self._state.training)
-        if self._folder.disabled and not is_training:
-            self._renew_buttons()
-        self._form.draw(frozen=is_training)
-        self._folder.disabled = is_training
-        for each in (self._start, self._resume, self._stop, self._try):
-            each.disabled = each.description not in actions
-        for each in (self._start, self._resume):
-            each.button_style = "" if each.disabled else "primary"
-
-    def _draw_results(self) -> None:
-        """Plots are slow, so they are drawn only when the run has changed, and spaced during training."""
-        run, started = self._state.run, monotonic()
-        results = run, run and (run.step, len(run.validation_rows)), self._state.error
-        if results != self._plotted and not (self._state.training and started < self._next_plot):
-            self._plotted = results
-            self._samples.show(samples_view(*self._state.samples))
-            self._plot.show(run.plot() if run else None)
-            self._update_copy()
-            pause = min(5.0, max(1.0, 30 * (monotonic() - started)))
-            self._next_plot = monotonic() + pause if self._state.training else 0.0
+            self._controls.draw()
+            self._outputs.draw(plotted=self._update_copy)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         self._state.refresh()  # the folder may have changed since the panel was made
@@ -174,12 +207,4 @@ class TrainingPanel(View):
         return super()._repr_mimebundle_(**options)
 
     def _static(self) -> str:
-        settings = " · ".join(f"{label}: {text}" for label, text in self._state.form.summary().items())
-        parts = [self._device.value, f"<div>{as_html(settings)}</div>"]
-        parts += [self._error.value, self._notices.value]
-        parts += [
-            self._figures.value,
-            self._plot.html("Loss and learning rate by update"),
-            self._samples.value,
-        ]
-        return "".join(parts)
+        return self._outputs.html()

@@ -135,7 +135,7 @@ def test_outputs_are_sorted_filtered_and_traced_to_training(notebook):
     missed = output.get_by_label("Most often missed")
     missed.select_option(index=0)
     expect(examples).to_have_count(1)
-    expect(output).to_contain_text("In training: 1 of 1 example")
+    expect(output).to_contain_text("Found in 1 of 1 training example")
     expect(output).to_contain_text("It rains")
     output.get_by_label("Word", exact=True).fill("")
     output.get_by_label("Word", exact=True).press("Enter")
@@ -239,7 +239,7 @@ def enter(box, text):
 
 def test_a_typed_rate_and_warm_up_stay_as_typed(notebook):
     output = live(notebook.run("explorer = sl.ScheduleExplorer(); explorer"))
-    enter(output.locator(".widget-slider:has-text('Peak rate') + .widget-text input"), "3e-4")
+    enter(output.locator(".widget-slider:has-text('Peak learning rate') + .widget-text input"), "3e-4")
     enter(output.get_by_label("Steps", exact=True), "40")
     expect(output).to_contain_text("lr=0.0003, warmup=40, steps=40")
     enter(output.get_by_label("Steps", exact=True), "1e3")
@@ -258,13 +258,13 @@ def test_a_double_click_on_save_saves_once(notebook):
 
 def test_a_failure_leaves_its_error_and_the_typed_values(notebook):
     output = live(notebook.run("sl.TrainingPanel(sl.Translation(model, PAIRS, **languages), 'fails')"))
-    typed = {"Train for": "1,000", "Peak rate": "3e30", "LoRA rank": "off", "Tokens an update": "1e2"}
+    typed = {"Train for": "1,000", "Learning rate": "3e30", "LoRA rank": "off", "Tokens per update": "1e2"}
     for label, text in typed.items():
         output.get_by_label(label).fill(text)
     button(output, "Start").click()
     expect(figure(output, "status")).to_have_text("failed")
     expect(button(output, "Start")).to_be_enabled()
-    expect(output.get_by_role("alert")).to_contain_text("a lower “Peak rate”")
+    expect(output.get_by_role("alert")).to_contain_text("a lower “Learning rate”")
     enter(output.get_by_label("Folder"), "another")
     expect(output.get_by_role("alert")).to_have_count(0)
     for label, text in typed.items():
