@@ -22,6 +22,8 @@ _MODULES = {
     "extend_tokenizer": "vocab.extension",
     "trim_vocabulary": "vocab.trimming",
     "restore_vocabulary": "vocab.trimming",
+    "Corpus": "corpora.weighted",
+    "back_translate": "inference.back_translation",
     "Translator": "inference.translator",
     "Summarizer": "inference.summarizer",
     "Responder": "inference.responder",

@@ -44,7 +44,7 @@ def taught(tiny_folder, tmp_path_factory):
 def plain(folder, texts, **options):
     """What transformers alone gives for `texts`."""
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(folder, attn_implementation="eager")
-    tokenizer = sl.Translator(folder)._tokenizer
+    tokenizer = sl.Translator(folder).tokenizer
     rows = encode_texts(tokenizer, texts, prefix=model.config.seqlab["translation"]["prefix"])
     inputs = tokenizer.pad({"input_ids": rows}, return_tensors="pt")
     wanted = {"return_dict_in_generate": True, "output_scores": True, "output_attentions": True}
@@ -60,7 +60,7 @@ def seqlab(*arguments):
 def test_dropping_ended_rows_changes_no_output(taught, family):
     folder, sizes = taught(family), []
     translator = sl.Translator(folder)
-    translator._model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    translator.model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
     for options in ({}, {"no_repeat_ngram_size": 2, "repetition_penalty": 1.3, "min_length": 12}):
         expected = plain(folder, SOURCES, max_length=30, **options)
         texts = translator.translate(SOURCES, max_length=30, **options)
@@ -168,7 +168,7 @@ def test_flags_and_blanks(taught, capsys):
     assert ("unknown_characters" in unread.flags, "source_cut" in long.flags) == (True, True)
     assert "1 text (number 4) lost all after token 512" in capsys.readouterr().err
     assert translator.inspect(texts[:1], max_new_tokens=3)[0][0].flags == ["hit_limit"]
-    stuck = {"sequence_bias": [[translator._tokenizer.convert_tokens_to_ids(["a"]), 99.0]], "max_length": 40}
+    stuck = {"sequence_bias": [[translator.tokenizer.convert_tokens_to_ids(["a"]), 99.0]], "max_length": 40}
     assert translator.inspect(texts[:1], **stuck)[0][0].flags == ["hit_limit", "loops"]
     capsys.readouterr()
     translator.translate(["", *texts[:1] * 6], **stuck)
@@ -220,7 +220,7 @@ def test_the_batch_shrinks_when_the_memory_runs_out(taught, monkeypatch, capsys)
         if len(inputs[0]) > 3:
             raise torch.OutOfMemoryError
 
-    translator._model.lm_head.register_forward_pre_hook(at_most_three)
+    translator.model.lm_head.register_forward_pre_hook(at_most_three)
     capsys.readouterr()
     assert translator.translate(SOURCES, max_length=20) == texts
     assert (
@@ -309,8 +309,8 @@ def test_an_extended_models_export_writes_the_same(taught, tmp_path, family):
     translator, texts = sl.Translator(taught(family)), ["", *SOURCES, "“Hi” — ߒ you"]
     exported = sl.Translator(translator.export(tmp_path / "new"))
     for options in ({"max_length": 40}, {"max_length": 7}, {"max_length": 30, "min_length": 20}):
-        assert list(exported._stream(texts, None, **options)) == list(
-            translator._stream(texts, None, **options)
+        assert list(exported.stream(texts, None, **options)) == list(
+            translator.stream(texts, None, **options)
         )
     assert exported.translate(["Thank you"], num_beams=3) == [TAUGHT[3][1]]
 
@@ -341,7 +341,7 @@ def test_the_export_command_stores_the_direction_and_quantizes(taught, tiny_fold
     languages = ["--src-lang", src_lang, "--tgt-lang", tgt_lang]
     assert seqlab("export", tiny_folder("nllb"), "--output-dir", tmp_path / "stock", *languages) == 0
     stock = sl.Translator(tiny_folder("nllb"), src_lang=src_lang, tgt_lang=tgt_lang)
-    assert sl.Translator(tmp_path / "stock")._direction == stock._direction
+    assert sl.Translator(tmp_path / "stock").direction == stock.direction
 
     (tmp_path / "in").write_text("Thank you\n\n")
     for kind in ("float32", "float16", "bfloat16", "int8"):

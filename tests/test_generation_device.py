@@ -43,7 +43,7 @@ def test_a_loaded_model_keeps_its_weights_and_runs_under_autocast(tiny_folder):
 
 def test_an_export_has_the_stored_weights_whatever_the_translator_runs_in(tiny_folder, tmp_path):
     half, full = (sl.Translator(tiny_folder("t5"), **LANGUAGES, dtype=each) for each in ("bfloat16", None))
-    assert half._model.dtype == torch.bfloat16
+    assert half.model.dtype == torch.bfloat16
     one, other = (each.export(tmp_path / name) / "model.bin" for each, name in ((half, "a"), (full, "b")))
     assert one.read_bytes() == other.read_bytes()
 

@@ -153,7 +153,7 @@ def test_generation_in_16_bits_gives_what_was_learned(tiny_folder, tmp_path):
         assert translator.translate([source for source, _ in pairs], num_beams=beams) == [
             each for _, each in pairs
         ]
-    assert translator._model.dtype.itemsize == 2
+    assert translator.model.dtype.itemsize == 2
 
 
 @pytest.mark.skipif(not is_flash_attn_2_available(), reason="needs the FlashAttention package")

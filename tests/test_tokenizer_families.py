@@ -46,7 +46,7 @@ def test_madlad_gets_its_tag_and_its_unknown_token(tmp_path, said):
     assert all(3 in row[:2] and row.count(2) == 1 for row in rows_of(task, "source"))
     run = sl.train(task, tmp_path / "run", steps=1)
     assert hf.AutoTokenizer.from_pretrained(run.model_dir)("ɗ").input_ids[-2:] == [0, 2]
-    assert sl.Translator(folder, tgt_lang="en")._direction.prefix == "<2en> "
+    assert sl.Translator(folder, tgt_lang="en").direction.prefix == "<2en> "
     assert "has no tag" not in said()
     sl.Translator(folder, src_lang="en", tgt_lang="deu")
     assert "has no tag <2deu>" in said()

@@ -71,6 +71,7 @@ class Batch:
     groups: NDArray[np.str_] | None = None  # a name for each row, under which its loss is also logged
     book: AddressBook | None = None  # which knows the file of each of the `codes`
     codes: Ints | None = None
+    shares: tuple[str, ...] = ()  # the groups whose share of each update is logged
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -67,7 +67,7 @@ def _translate(arguments: Namespace) -> None:
     with open_output(arguments) as output, ExitStack() as stack:
         flags = stack.enter_context(new_file(named[-1])) if "flags" in arguments else None
         places, drafted = iter(draft.places) if draft else map(str, count(1)), list[str]()
-        for chunk in _translator(arguments)._stream(texts(), total, **generation_options(arguments)):
+        for chunk in _translator(arguments).stream(texts(), total, **generation_options(arguments)):
             if draft:
                 drafted += [result.text for result in chunk]
             else:

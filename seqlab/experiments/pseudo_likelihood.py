@@ -17,7 +17,7 @@ from ..arrays import NO_LOSS
 from ..errors import InputError, unknown_name
 from .systems import add_bits, likelihoods_by_row
 from .testsets import Results, TestSet
-from ..inference.generate import length_limit, position_limit
+from ..inference.inputs import length_limit, position_limit
 from ..inference.likelihood import Example
 from ..inference.loading import Placement, load_for_use
 from ..models.loading import ModelSource, TokenizerSource

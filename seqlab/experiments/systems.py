@@ -22,11 +22,11 @@ from ..errors import InputError
 from .testsets import Results, TestSet
 from ..inference.ctranslate2 import ExportedModel, is_exported
 from ..inference.flags import loops
-from ..inference.generate import Generator, position_limit, progress_bar, stream
-from ..inference.likelihood import Example, Likelihood, likelihoods
-from ..inference.loading import Placement
-from ..inference.reader import Reader
-from ..inference.responder import Responder, reply_settings, write_replies
+from ..inference.generate import progress_bar, settings_for
+from ..inference.inputs import position_limit
+from ..inference.likelihood import Example, Likelihood, likelihoods, pair_example
+from ..inference.pipeline import Pipeline
+from ..inference.responder import Responder, generate_replies
 from ..inference.summarizer import Summarizer
 from ..inference.translator import Translator
 from ..metrics.measures import RATIO, Measure
@@ -35,7 +35,6 @@ from ..models.loading import load_config
 from ..notices import counted
 from ..objectives.answers import Unclear
 from ..text.preparation import prepare_text
-from ..vocab.encoding import encode_texts
 
 # %% ../../nbs/experiments/systems.ipynb #9201a908
 def likelihoods_by_row(
@@ -92,53 +91,49 @@ def _decoding(settings: Any) -> dict[str, Any]:
     return {"num_beams": 1} | chosen
 
 
-def _rewrite(
-    model: Any, reader: Reader, placement: Placement, test: TestSet, options: dict[str, Any]
-) -> Results:
-    sources, tokenizer = test.rows["source"].tolist(), reader.tokenizer
-    generator = Generator(model, tokenizer, options, batch_size=options.pop("batch_size", None))
-    with placement.autocast():
-        outputs = [each for chunk in stream(reader, generator, sources, total=len(sources)) for each in chunk]
+_LONGEST_TARGET = 4096  # for a model with no limit of its own
+
+
+def _pair_results(pipeline: Pipeline, test: TestSet, options: dict[str, Any]) -> Results:
+    model, reader, sources = pipeline.model, pipeline.reader, test.rows["source"].tolist()
+    outputs = [each for chunk in pipeline.stream(sources, len(sources), **options) for each in chunk]
     results = Results([each.text for each in outputs], [each.flags for each in outputs])
-    results.settings = _decoding(generator.settings) | {"prefix": reader.prefix}
+    results.settings = _decoding(pipeline.generator(options).settings) | reader.format.wording
     if isinstance(model, ExportedModel):
         return results
-    references = (references[0] for references in test.rows["references"])
-    targets = encode_texts(tokenizer, references, target=True, moses=reader.moses)
+    targets, _ = reader.format.encode_targets((references[0] for references in test.rows["references"]), None)
     most = position_limit(model.config, "target") or _LONGEST_TARGET
     examples = [
-        Example(source.ids, target) if source.ids and len(target) <= most else None
+        example
+        if source.ids and len((example := pair_example(model, source.ids, target)).labels) <= most
+        else None
         for source, target in zip(reader.read(sources), targets, strict=True)
     ]
-    _add_exact_bits(results, test, examples, model, tokenizer, tokenizer.pad_token_id)
+    _add_exact_bits(results, test, examples, model, pipeline.tokenizer, reader.format.pad)
     return results
-
-
-_LONGEST_TARGET = 4096  # for a model with no limit of its own
 
 
 class TranslatorOnTest(Translator):
     def results(self, test: TestSet, options: dict[str, Any]) -> Results:
-        results = _rewrite(self._model, self._reader, self._placement, test, options)
-        results.settings |= {"src_lang": self._direction.src_lang, "tgt_lang": self._direction.tgt_lang}
+        results = _pair_results(self, test, options)
+        results.settings |= {"src_lang": self.direction.src_lang, "tgt_lang": self.direction.tgt_lang}
         return results
 
 
 class SummarizerOnTest(Summarizer):
     def results(self, test: TestSet, options: dict[str, Any]) -> Results:
-        reader = Reader(self._tokenizer, self._prefix, self._limit)
-        return _rewrite(self._model, reader, self._placement, test, options)
+        return _pair_results(self, test, options)
 
 # %% ../../nbs/experiments/systems.ipynb #ef22098b
 class ResponderOnTest(Responder):
     def _prompt(self, conversation: Any) -> list[int]:
         try:
-            return self._chat.prompt_ids(conversation.messages, conversation.tools)
+            return self.chat.prompt_ids(conversation.messages, conversation.tools)
         except Unclear as error:
             raise conversation.error(f"cannot be used: {error}.") from error
 
     def _answered(self, conversation: Any, prompt: list[int], answer: str) -> Example:
-        chat = self._chat
+        chat = self.chat
         end = [*chat.finder.turn_ends, chat.tokenizer.eos_token or ""][0]
         text = chat.render(conversation.messages, conversation.tools, True) + answer + end
         ids = chat.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -147,14 +142,16 @@ class ResponderOnTest(Responder):
         return Example(ids[:-1], [NO_LOSS] * (start - 1) + ids[start:])
 
     def results(self, test: TestSet, options: dict[str, Any]) -> Results:
-        model, chat, batch_size = self._model, self._chat, options.pop("batch_size", None)
-        most = position_limit(model.config.get_text_config(), "target") or float("inf")
+        model, chat, batch_size = self.model, self.chat, options.pop("batch_size", None)
+        most = position_limit(model.config, "target") or float("inf")
         prompts = [self._prompt(each.conversation) for each in test.examples]
         fitting = {row: ids for row, ids in enumerate(prompts) if len(ids) < most}
-        with self._placement.autocast():
-            replies = write_replies(model, chat, fitting, options, batch_size=batch_size, show_progress=True)
+        with self.placement.autocast():
+            replies = generate_replies(
+                model, chat, fitting, options, batch_size=batch_size, show_progress=True
+            )
         results = Results([""] * len(prompts), [["prompt_too_long"] for _ in prompts])
-        results.settings = _decoding(reply_settings(model, chat, options))
+        results.settings = _decoding(settings_for(model, chat, options))
         examples: list[Example | None] = [None] * len(prompts)
         for row, (text, is_cut) in replies.items():
             source, [answer, *_], conversation, is_text = test.examples[row]
@@ -181,7 +178,7 @@ def config_of(model: Any) -> Any:
 
 
 def run_model(system: type[Any], model: Any, test: TestSet, options: Mapping[str, Any], seed: int) -> Results:
-    """The work of `model` on `test`, through one of the classes in this chapter or the next."""
+    """The outputs and likelihoods of `model` on `test`, from one of the classes in this chapter or the next."""
     own = {name: value for name, value in options.items() if name in signature(system).parameters}
     with torch.random.fork_rng(range(torch.cuda.device_count())):
         torch.manual_seed(seed)

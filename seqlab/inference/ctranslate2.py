@@ -6,21 +6,31 @@
 __all__ = ['QUANTIZATIONS', 'export_model', 'is_exported', 'ExportedModel']
 
 # %% ../../nbs/inference/ctranslate2.ipynb #c6855bf2
+import hashlib
 import json
 import os
 from collections.abc import Sequence
 from copy import copy, deepcopy
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import GenerationConfig, MBartTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    GenerationConfig,
+    MBartTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ..disk.errors import writing
 from ..disk.scratch import ScratchFolder
 from ..errors import InputError, unknown_name
 from ..models.families import FAMILIES, family_of
 from ..models.loading import load_config, load_tokenizer
+from ..models.weights import shallow_copy
 from ..notices import notify
 from ..vocab.encoding import special_tokens
 from ..vocab.saving import save_tokenizer
@@ -39,15 +49,16 @@ def _tokens_by_id(tokenizer: PreTrainedTokenizerBase, rows: int) -> list[str]:
     return [known.get(index, f"<spare row {index}>") for index in range(rows)]
 
 # %% ../../nbs/inference/ctranslate2.ipynb #3513c76a
-def _specification(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Any:
-    family = family_of(model.config)
+def _loader(config: PreTrainedConfig) -> Any:
+    return getattr(_ctranslate2().converters.transformers, str(family_of(config).ctranslate2_loader))()
+
+
+def _encoder_decoder_specification(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Any:
     model = copy(model)
     model.config = deepcopy(model.config)
-    model.config.normalize_before = family.normalizes_first
+    model.config.normalize_before = family_of(model.config).normalizes_first
     model.config.normalize_embedding = hasattr(model.get_encoder(), "layernorm_embedding")
-    spec = getattr(_ctranslate2().converters.transformers, str(family.ctranslate2_loader))().get_model_spec(
-        model
-    )
+    spec = _loader(model.config).get_model_spec(model)
     if model.config.model_type == "marian":  # it never learned to avoid its padding, and is forbidden to
         spec.decoder.projection.bias = model.final_logits_bias.flatten().clone()
         spec.decoder.projection.bias[tokenizer.pad_token_id] = -1e4
@@ -61,6 +72,16 @@ def _specification(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -
     # mBART starts from the target's code, which CTranslate2's users give as a prefix.
     start = tokens[model.generation_config.decoder_start_token_id]
     spec.config.decoder_start_token = None if isinstance(tokenizer, MBartTokenizer) else start
+    return spec
+
+
+def _decoder_specification(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Any:
+    loader = _loader(model.config)
+    spec = loader.get_model_spec(shallow_copy(model))  # it deletes each layer that it has read
+    loader.set_config(spec.config, model, tokenizer)
+    spec.register_vocabulary(_tokens_by_id(tokenizer, len(model.get_input_embeddings().weight)))
+    for name in ("bos_token", "eos_token", "unk_token"):  # each must be in the vocabulary
+        setattr(spec.config, name, getattr(tokenizer, name) or tokenizer.eos_token)
     return spec
 
 # %% ../../nbs/inference/ctranslate2.ipynb #69f53bdc
@@ -93,7 +114,10 @@ def export_model(
     _check_exportable(model, path, quantization)
     try:
         # CTranslate2 scales the weights that it rounds to int8 in place.
-        spec = _specification(deepcopy(model.cpu()) if quantization == "int8" else model.cpu(), tokenizer)
+        specify = (
+            _encoder_decoder_specification if model.config.is_encoder_decoder else _decoder_specification
+        )
+        spec = specify(deepcopy(model.cpu()) if quantization == "int8" else model.cpu(), tokenizer)
         spec.validate()
         spec.optimize(quantization=quantization)
         with writing("the export", path.parent):
@@ -108,34 +132,59 @@ def export_model(
         model.to(device)
     return path
 
-# %% ../../nbs/inference/ctranslate2.ipynb #f622b8ea
+# %% ../../nbs/inference/ctranslate2.ipynb #f697ff28
 _RENAMED = {
     "num_beams": "beam_size",
     "length_penalty": "length_penalty",
     "repetition_penalty": "repetition_penalty",
     "no_repeat_ngram_size": "no_repeat_ngram_size",
+    "num_return_sequences": "num_hypotheses",
 }
-_MATCHED = {*_RENAMED, "max_length", "min_length", "bad_words_ids"}
-_NO_OPTIONS = {"transformers_version", "use_cache", "early_stopping", "renormalize_logits"}
+_SAMPLING = {"top_k": "sampling_topk", "top_p": "sampling_topp", "temperature": "sampling_temperature"}
+_MATCHED = {
+    *(*_RENAMED, *_SAMPLING, "do_sample", "mbr", "bad_words_ids"),
+    *("max_length", "max_new_tokens", "max_length_ratio", "min_length"),
+}
+_NO_OPTIONS = {
+    "transformers_version",
+    "use_cache",
+    "early_stopping",
+    "renormalize_logits",
+    "cache_implementation",
+}
 
 
+def _engine_options(settings: GenerationConfig) -> dict[str, Any]:
+    asked = {name: value for name, value in settings.to_diff_dict().items() if value}
+    uses_mbr = "mbr" in asked
+    for name in asked.keys() - _MATCHED - _NO_OPTIONS - ({"epsilon_cutoff"} if uses_mbr else set()):
+        if not (name.startswith("_") or name.endswith("_token_id")):
+            raise InputError(f"An exported model has no {name}. Pass {name}=None, or use the original model.")
+    names = _RENAMED | (_SAMPLING if settings.do_sample else {})
+    given = {new: value for name, new in names.items() if (value := getattr(settings, name)) is not None}
+    defaults = {"beam_size": 1, "sampling_topk": 50 if settings.do_sample else 1}  # as in transformers
+    return defaults | given | ({"sampling_topk": 10} if uses_mbr else {})
+
+# %% ../../nbs/inference/ctranslate2.ipynb #54bb18c0
 def is_exported(source: object) -> bool:
     """Whether `source` is a folder in CTranslate2's format."""
     return isinstance(source, str | os.PathLike) and Path(source, "model.bin").expanduser().is_file()
 
 
-def _engine(folder: Path, device: str | torch.device | None, token: str) -> Any:
+def _engine(folder: Path, device: str | torch.device | None, token: str, has_encoder: bool) -> Any:
     library = _ctranslate2()
     place = torch.device(device or ("cuda" if library.get_cuda_device_count() else "cpu"))
     try:
-        engine = library.Translator(
+        engine = (library.Translator if has_encoder else library.Generator)(
             os.fspath(folder),
             place.type,
             device_index=place.index or 0,
             intra_threads=torch.get_num_threads(),
         )
-        if place.type == "cuda":  # its CUDA libraries are loaded only by the first translation
+        if place.type == "cuda" and has_encoder:  # its CUDA libraries are loaded only by the first call
             engine.translate_batch([[token]], beam_size=1, max_decoding_length=1)
+        elif place.type == "cuda":
+            engine.generate_batch([[token]], max_length=1)
     except (RuntimeError, ValueError) as error:
         problem = f"CTranslate2 cannot load {folder} on {place}. It said: {error}"
         if place.type != "cuda":
@@ -144,10 +193,10 @@ def _engine(folder: Path, device: str | torch.device | None, token: str) -> Any:
         if device:
             raise InputError(f"{problem} Install that, or pass device='cpu'.") from error
         notify(f"{problem} Until that is installed, the model runs on the CPU.")
-        return _engine(folder, "cpu", token)
+        return _engine(folder, "cpu", token, has_encoder)
     return engine
 
-
+# %% ../../nbs/inference/ctranslate2.ipynb #b8a38005
 class ExportedModel:
     """A folder that `export_model` wrote, loaded into CTranslate2."""
 
@@ -158,33 +207,50 @@ class ExportedModel:
             raise InputError(f"{folder} was not exported by seqlab. Export the original model again.")
         self.config, self.tokenizer = load_config(settings), load_tokenizer(settings)
         self.generation_config = GenerationConfig.from_pretrained(settings)
-        self._tokens = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
-        self._engine = _engine(folder, device, self.tokenizer.eos_token)
+        self._weights, has_encoder = folder / "model.bin", self.config.is_encoder_decoder
+        self._tokens = json.loads(Path(folder, "shared_" * has_encoder + "vocabulary.json").read_bytes())
+        self._engine = _engine(folder, device, self.tokenizer.eos_token, has_encoder)
         self._ids = {token: index for index, token in enumerate(self._tokens)}
+
+    def digest(self) -> str:
+        """A hash of the export's weights."""
+        with self._weights.open("rb") as file:
+            return hashlib.file_digest(file, "sha1").hexdigest()
 
     def _spelled(self, ids: Sequence[int]) -> list[str]:
         return [self._tokens[index] for index in ids]
 
-    def _options(self, settings: GenerationConfig) -> dict[str, Any]:
-        asked = {name: value for name, value in settings.to_diff_dict().items() if value}
-        for name in asked.keys() - _MATCHED - _NO_OPTIONS:
-            if not (name.startswith("_") or name.endswith("_token_id")):
-                raise InputError(f"An exported model has no {name}. Pass {name}=None, or use the original.")
-        given = {new: getattr(settings, name) for name, new in _RENAMED.items()}
-        return {"beam_size": 1} | {name: value for name, value in given.items() if value is not None}
-
-    def write(self, rows: Sequence[Sequence[int]], settings: GenerationConfig) -> list[list[int]]:
-        """What follows the decoder's start for each row of ids, up to and including its end."""
+    def _translate(
+        self, sources: list[list[str]], settings: GenerationConfig, **options: Any
+    ) -> list[list[str]]:
         start = [settings.decoder_start_token_id] * isinstance(self.tokenizer, MBartTokenizer)
         forced = [] if settings.forced_bos_token_id is None else [settings.forced_bos_token_id]
         results = self._engine.translate_batch(
-            [self._spelled(row) for row in rows],
-            [self._spelled(start + forced)] * len(rows) if start or forced else None,
+            sources,
+            [self._spelled(start + forced)] * len(sources) if start or forced else None,
             max_input_length=0,
             max_decoding_length=max(1, settings.max_length - 1 - (settings.forced_eos_token_id is not None)),
             min_decoding_length=max(0, (settings.min_length or 0) - 1),
+            **options,
+        )
+        return [tokens for result in results for tokens in result.hypotheses]
+
+    def _continue(
+        self, prompts: list[list[str]], settings: GenerationConfig, **options: Any
+    ) -> list[list[str]]:
+        options |= {"max_length": settings.max_new_tokens, "include_prompt_in_result": False}
+        options |= {"end_token": self._spelled(np.ravel(settings.eos_token_id).tolist())}
+        groups = (list(group) for _, group in groupby(prompts, key=len))
+        results = (each for group in groups for each in self._engine.generate_batch(group, **options))
+        return [tokens for result in results for tokens in result.sequences]
+
+    def generate(self, sources: Sequence[Sequence[int]], settings: GenerationConfig) -> list[list[int]]:
+        """The ids of each output for each source, up to and including its end token."""
+        outputs = (self._translate if self.config.is_encoder_decoder else self._continue)(
+            [self._spelled(ids) for ids in sources],
+            settings,
             suppress_sequences=[self._spelled(ids) for ids in settings.bad_words_ids or []],
             return_end_token=True,
-            **self._options(settings),
+            **_engine_options(settings),
         )
-        return [[self._ids[token] for token in result.hypotheses[0]] for result in results]
+        return [[self._ids[token] for token in tokens] for tokens in outputs]

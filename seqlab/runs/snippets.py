@@ -27,14 +27,27 @@ def _loading(auto_class: str) -> list[str]:
     ]
 
 
+def _prompted(prompt: str) -> list[str]:
+    return [
+        f"prompt = {prompt!r}",
+        'text = prompt.replace("{source}", " ".join(unicodedata.normalize("NFC", text).split()))',
+        'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt")',
+        'ids = model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"])',
+        'output = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()',
+    ]
+
+
 def _text_to_text(usage: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    lines = ["import unicodedata", "", *_loading("AutoModelForSeq2SeqLM")]
+    auto_class = "AutoModelForCausalLM" if "prompt" in usage else "AutoModelForSeq2SeqLM"
+    lines = ["import unicodedata", "", *_loading(auto_class)]
     if code_format(tokenizer) and usage.get("src_lang"):
         lines.append(f"tokenizer.src_lang = {usage['src_lang']!r}")
     lines += ["", 'text = "Your text goes here."']
     if usage.get("moses"):
         lines.insert(2, "from sacremoses import MosesPunctNormalizer")
         lines.append("text = MosesPunctNormalizer().normalize(text)")
+    if "prompt" in usage:
+        return lines + _prompted(usage["prompt"])
     return [
         *lines,
         f'text = {usage.get("prefix", "")!r} + " ".join(unicodedata.normalize("NFC", text).split())',

@@ -26,7 +26,7 @@ class MetricAccumulator:
     """The sums of one batch: by the name of each loss, and of the first loss by group of rows."""
 
     def __init__(self, batch: Batch, counts: Mapping[str, Ints], device: torch.device) -> None:
-        self._counts, self._batch_groups = counts, batch.groups
+        self._counts, self._batch_groups, self._shares = counts, batch.groups, batch.shares
         self._groups = np.unique([] if batch.groups is None else batch.groups)
         self.values = torch.zeros(3 * len(counts) + len(self._groups), device=device)
 
@@ -52,6 +52,8 @@ class MetricAccumulator:
         first = next(iter(self._counts.values()))
         for group, total in zip(self._groups, values[3 * len(self._counts) :], strict=True):
             sums["group", str(group)] = total, int(first[self._batch_groups == group].sum())
+        for group in self._shares:
+            sums["share", group] = float(first[self._batch_groups == group].sum()), int(first.sum())
         return sums
 
 
@@ -67,7 +69,7 @@ def means(batches: Iterable[Sums]) -> dict[str, float]:
     for (kind, name), mean in found.items():
         if kind == "group":
             metrics[f"loss_{name}"] = mean
-        elif len(losses) > 1:
+        elif kind == "share" or len(losses) > 1:
             metrics[f"{kind}_{name}"] = mean
         elif kind == "accuracy":
             metrics[kind] = mean

@@ -19,7 +19,7 @@ from ..arrays import NO_LOSS
 from ..batching.batch import Batch
 from ..batching.collate import FLAT, PADDED, Layout, collate
 from ..distributed.fsdp import local
-from ..inference.generate import position_limit
+from ..inference.inputs import position_limit
 from ..models import attention
 from ..models.families import FAMILIES, family_of
 from ..models.isolation import uses_flash

@@ -49,8 +49,11 @@ class Dial(NamedTuple):
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def declares_labels(*, shift: int) -> Callable[[Method], Method]:
-    """Marks a `losses` that ignores padding, and gives `token_loss` the labels moved left by `shift`."""
+def declares_labels(*, shift: int | Callable[[Any], int]) -> Callable[[Method], Method]:
+    """Marks a `losses` that ignores padding, and gives `token_loss` the labels moved left by `shift`.
+
+    `shift` may be a function of the task.
+    """
 
     def mark(losses: Method) -> Method:
         vars(losses)["label_shift"] = shift
@@ -61,7 +64,8 @@ def declares_labels(*, shift: int) -> Callable[[Method], Method]:
 
 def label_shift(task: "Task") -> int | None:
     """The `shift` that the task's `losses` declares, if it does."""
-    return getattr(task.losses, "label_shift", None)
+    shift = getattr(task.losses, "label_shift", None)
+    return shift(task) if callable(shift) else shift
 
 # %% ../../nbs/training/task.ipynb #5db2f525
 class Task(ABC):

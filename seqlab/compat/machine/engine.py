@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from .codes import recall_added_codes
 from ...errors import InputError, require_number, require_whole_number
 from ...inference.candidates import Candidate
-from ...inference.generate import generation_settings
+from ...inference.decoding import generation_settings
 from ...inference.inspection import Inspector
 from ...inference.loading import Placement, load_for_use
 from ...inference.reader import Source
@@ -143,7 +143,7 @@ class HuggingFaceNmtEngine:
             tgt_lang=tgt_lang,
             max_length=longest_source(loaded.config),
         )
-        self._tokenizer = self._translator._tokenizer
+        self._tokenizer = self._translator.tokenizer
         self._options = {name: value for name, value in options.items() if name not in _PIPELINE_OPTIONS}
         generation_settings(loaded, self._options)
         self._batch_size, self._backoff = batch_size, oom_batch_size_backoff_mult
@@ -168,15 +168,15 @@ class HuggingFaceNmtEngine:
         if (translator := self._translator) is None:
             raise RuntimeError("This engine has been closed. Make a new one.")
         sources = self._read(translator, [segments] if isinstance(segments, str) else list(segments))
-        model, attention = translator._model, self._attention
+        model, attention = translator.model, self._attention
         options = {"num_beams": model.generation_config.num_beams or 1, **self._options}
         while True:
             inspector = Inspector(
-                model, self._tokenizer, options, batch_size=self._batch_size, n=n, attention=attention
+                model, translator.reader, options, batch_size=self._batch_size, n=n, attention=attention
             )
             try:
                 with without_retries():
-                    found = inspector.inspect(translator._reader, sources)
+                    found = inspector.inspect(sources)
                 # A blank segment gets its one empty result as often as any other gets results.
                 return [
                     [_result(each, inspector.uses_beams, self._native) for each in (best * n)[:n]]
@@ -194,7 +194,7 @@ class HuggingFaceNmtEngine:
         for number, segment in enumerate(segments, 1):
             if not isinstance(segment, Sequence) or not all(isinstance(token, str) for token in segment):
                 raise InputError(f"Segment number {number} is neither a string nor a list of tokens.")
-        reader = translator._reader
+        reader = translator.reader
         texts = iter(reader.read([each for each in segments if isinstance(each, str)]))
         return [next(texts) if isinstance(each, str) else reader.read_tokens(each) for each in segments]
 

@@ -89,7 +89,7 @@ class RowBatchedTranslation(Translation):
 
     def plan(self, epoch: int) -> list[Ints]:
         """The rows of each update."""
-        random, tokens = np.random.default_rng([self._seed, epoch]), self._train.lengths[:, 0]
+        random, tokens = np.random.default_rng([self._seed, epoch]), self._train.pairs.lengths[:, 0]
         rows = np.arange(len(tokens)) if self._order == "sequential" else random.permutation(len(tokens))
         rows = rows[: self._rows]
         if self._order == "group_by_length":
@@ -100,7 +100,8 @@ class RowBatchedTranslation(Translation):
         return len(self.plan(epoch))
 
     def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
-        return (self._batch(self._train, rows) for rows in self.plan(epoch)[start:])
+        batches = self._batches_of(self._train)
+        return (batches.batch(rows[:, None]) for rows in self.plan(epoch)[start:])
 
     def describe(self) -> dict[str, Any]:
         batches = {"rows in an update": self._size, "rows in an epoch": self._rows}

@@ -29,7 +29,7 @@ from .saving import saving_into
 from .task import SIDES, RowBatchedTranslation, read_corpus
 from ...distributed.comm import any_rank
 from ...errors import InputError
-from ...inference.generate import position_limit
+from ...inference.inputs import position_limit
 from ...inference.loading import load_encoder_decoder
 from ...models.loading import ModelSource, without_progress_bars
 from ...notices import notify

@@ -27,8 +27,9 @@ from ...corpora.formats.chat_messages import as_json
 from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number, unknown_name
 from ...inference.chat_format import ChatFormat
-from ...inference.generate import length_limit, position_limit
-from ...inference.responder import reply_settings, reply_to, write_replies
+from ...inference.generate import settings_for
+from ...inference.inputs import length_limit, position_limit
+from ...inference.responder import generate_replies, reply_to
 from ...losses.cross_entropy import Loss
 from ...metrics.measures import OwnMetric
 from ...models.frozen import require_trainable
@@ -133,7 +134,7 @@ class Chat(LazyTask):
             template_options = trained.get("template_options")
         added = self._set_template(stock, template, template_options or {})
         self._generation, self._too_long, self._loss = dict(generation or {}), too_long, loss
-        reply_settings(self.model, self._chat, self._generation)
+        settings_for(self.model, self._chat, self._generation)
 
         options: dict[str, Any] = {"loss": loss, "max_length": self._width, "too_long": too_long}
         options |= {"drop_refused": drop_refused, "cache": cache}
@@ -228,7 +229,7 @@ class Chat(LazyTask):
                 "The template can write today's date, and then a run does not resume on a later day. "
                 "Fix the date in template_options=, as in {'date_string': '1 Jan 2026'} for Llama."
             )
-        settings = reply_settings(self.model, self._chat, self._generation)
+        settings = settings_for(self.model, self._chat, self._generation)
         settings._from_model_config = False  # or transformers would take the stops from the config again
         remember_usage(
             self.model.config, "chat", {"template_options": self._chat.options, "max_length": self._width}
@@ -294,7 +295,7 @@ class Chat(LazyTask):
         chosen = [self._scored[row] for row in rows]
         options: dict[str, Any] = {"max_new_tokens": _SAMPLE_TOKENS} | self._generation
         prompts = {number: ids for number, (ids, _) in enumerate(chosen, 1)}
-        written = write_replies(self.current_model, self._chat, prompts, options).values()
+        written = generate_replies(self.current_model, self._chat, prompts, options).values()
         return [
             output._replace(prediction=text, hit_limit=cut)
             for (_, output), (text, cut) in zip(chosen, written, strict=True)

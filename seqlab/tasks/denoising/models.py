@@ -22,7 +22,7 @@ from transformers import (
 )
 
 from ...errors import InputError
-from ...inference.generate import length_limit, position_limit
+from ...inference.inputs import length_limit, position_limit
 from ...models.families import family_of
 from ...models.loading import TokenizerSource, load_tokenizer
 from ...objectives.corruption import Corruption, Frame

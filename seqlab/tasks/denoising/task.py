@@ -23,7 +23,7 @@ from ...batching.sampler import budget_edges, default_batch_tokens
 from ...corpora.addresses import AddressBook
 from ...corpora.documents import read_documents
 from ...errors import InputError, require_whole_number
-from ...inference.generate import source_side
+from ...inference.inputs import source_side
 from ...inference.loading import load_encoder_decoder
 from ...models.loading import Loading, ModelSource, TokenizerSource
 from ...models.precision import Dtype

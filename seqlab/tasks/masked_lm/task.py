@@ -25,7 +25,7 @@ from ...corpora.addresses import AddressBook
 from ...corpora.documents import read_documents
 from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number
-from ...inference.generate import length_limit
+from ...inference.inputs import length_limit
 from ...losses.cross_entropy import Loss, loss_from_logits
 from ...models.loading import Loading, ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
 from ...models.precision import Dtype
