@@ -8,7 +8,7 @@ from tiny_models import LANGUAGES, PAIRS
 from tiny_tasks import assert_same_weights, interrupt_at, weights
 
 import seqlab as sl
-from seqlab.tasks.mixing import quotas, sampled_rows
+from seqlab.tasks.mixing import Mixture, quotas
 
 GERMAN = [PAIRS[2], PAIRS[15]]
 NEW = [(english, text) for (english, _), text in zip(GERMAN, ["ɓa aɓa", "ŋo ŋo mi"], strict=True)]
@@ -18,7 +18,8 @@ NEW_CODES = {"t5": "yo", "nllb": "new_Latn", "m2m100": "nc", "mbart": "nl_NS", "
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.sampled_from([0.5, 1, 2, 5, 100]))
 def test_over_the_epochs_each_row_of_a_corpus_comes_equally_often(sizes, temperature):
     sizes, starts = np.array(sizes), np.cumsum([0, *sizes])
-    seen = np.concatenate([sampled_rows(sizes, temperature, seed=1, epoch=epoch) for epoch in range(7)])
+    mixture = Mixture([sl.Corpus([])] * len(sizes), sizes, np.arange(len(sizes)), temperature)
+    seen = np.concatenate([mixture.examples(seed=1, epoch=epoch) for epoch in range(7)])
     for part, quota in enumerate(quotas(sizes, temperature)):
         counts = np.bincount(seen, minlength=sizes.sum())[starts[part] : starts[part + 1]]
         assert counts.sum() == 7 * quota

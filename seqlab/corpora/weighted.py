@@ -68,8 +68,8 @@ def _stored_tag(data: Any) -> str:
     tags = data.unique(TAG_COLUMN) if isinstance(data, Dataset) and TAG_COLUMN in data.column_names else []
     if len(tags) > 1:
         raise InputError(
-            f"A dataset has the tags {tags[0]!r} and {tags[1]!r} in its column {TAG_COLUMN!r}. Give its parts "
-            "as a list of corpora, or give one tag with sl.Corpus(data, tag=...)."
+            f"A dataset has the tags {tags[0]!r} and {tags[1]!r} in its column {TAG_COLUMN!r}. Give its "
+            "parts as a list of corpora, or give one tag with sl.Corpus(data, tag=...)."
         )
     return (tags and tags[0]) or ""
 

@@ -178,7 +178,7 @@ def config_of(model: Any) -> Any:
 
 
 def run_model(system: type[Any], model: Any, test: TestSet, options: Mapping[str, Any], seed: int) -> Results:
-    """The outputs and likelihoods of `model` on `test`, from one of the classes in this chapter or the next."""
+    """The outputs and likelihoods of `model` on `test`, from a class in this chapter or the next."""
     own = {name: value for name, value in options.items() if name in signature(system).parameters}
     with torch.random.fork_rng(range(torch.cuda.device_count())):
         torch.manual_seed(seed)

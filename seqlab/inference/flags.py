@@ -38,7 +38,7 @@ _SHOWN = 5
 
 
 class FlagCounter:
-    """Counts the flags of texts, which are added in order. `limit` is the most tokens that are read of a text."""
+    """Counts the flags of texts, in order. `limit` is the most tokens that are read of a text."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit, self._texts = limit, 0

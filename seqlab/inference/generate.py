@@ -181,7 +181,7 @@ class Generator:
     def generate(
         self, sources: Sequence[Sequence[int]], advance: Callable[[int], object] = int
     ) -> list[list[Generated]]:
-        """Each source's outputs, best first. An empty one has none. `advance` is told how many more are done."""
+        """Each source's outputs, best first; none for an empty one. `advance` counts the finished ones."""
         done: dict[int, list[Generated]] = {place: [] for place, ids in enumerate(sources) if not len(ids)}
         advance(len(done))
         order = sorted(range(len(sources)), key=lambda place: -len(sources[place]))[

@@ -34,7 +34,7 @@ from ..vocab.encoding import special_tokens, tokens_of
 def _forward(
     model: PreTrainedModel, fed: Tensor, steps: int, prepared: Mapping[str, Any], attention: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The logits [batch, steps, vocabulary] of the last `steps` tokens, and their attention [batch, steps, keys]."""
+    """For the last `steps` tokens, logits [batch, steps, vocabulary] and attention [batch, steps, keys]."""
     mask, options = prepared.get("attention_mask"), {"use_cache": False, "output_attentions": attention}
     if model.config.is_encoder_decoder:
         result = model(

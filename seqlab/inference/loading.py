@@ -60,8 +60,8 @@ def _require_generation(model: PreTrainedModel, or_decoder_only: bool) -> None:
     _refuse_encoder(model.config)
     if not (model.can_generate() and (model.config.is_encoder_decoder or or_decoder_only)):
         raise InputError(
-            f"This job cannot generate text with {type(model).__name__}. Load an encoder-decoder, such as T5, "
-            "NLLB or BART, with AutoModelForSeq2SeqLM"
+            f"This job cannot generate text with {type(model).__name__}. Load an encoder-decoder, such as "
+            "T5, NLLB or BART, with AutoModelForSeq2SeqLM"
             + (", or a decoder-only model with AutoModelForCausalLM." if or_decoder_only else ".")
         )
 

@@ -32,7 +32,7 @@ class EpsilonSampler:
         self._samples, self._random = samples, torch.Generator().manual_seed(0)
 
     def __call__(self, scores: Tensor, places: Tensor) -> Tensor:
-        """`scores` is [sequences, vocabulary], and `places` [sequences] has their numbers in the first step."""
+        """`scores` is [sequences, vocabulary]. `places` [sequences] numbers them as in the first step."""
         best, tokens = scores.topk(min(MOST_TOKENS, scores.shape[1]))
         probabilities = (best - scores.logsumexp(dim=1, keepdim=True)).exp()
         is_kept = probabilities >= probabilities[:, :1].clamp(max=EPSILON)

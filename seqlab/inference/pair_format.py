@@ -49,7 +49,7 @@ class PairFormat(ABC):
 
     @abstractmethod
     def encode_targets(self, texts: Iterable[str], limit: int | None) -> tuple[list[list[int]], list[int]]:
-        """The labels of each text, at most `limit` with the end token, and their numbers before truncation."""
+        """The labels of each text, at most `limit` with the end token, and their untruncated lengths."""
 
     @abstractmethod
     def decode(self, outputs: Sequence[Generated]) -> list[Decoded]:

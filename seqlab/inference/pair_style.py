@@ -107,7 +107,7 @@ def _shot(row: Any, sides: tuple[str | None, str | None]) -> Any:
 
 
 def as_shots(shots: Any, sides: tuple[str | None, str | None] = (None, None)) -> Shots:
-    """The user's few-shot examples as (source, target) pairs. `sides` names the languages of a translation."""
+    """The user's few-shot examples as (source, target) pairs. `sides` names the two languages."""
     if not isinstance(shots, list | tuple | Dataset) or len(shots) > _MOST_SHOTS:
         raise InputError(
             f"shots= takes at most {_MOST_SHOTS} examples, as a list of (source, target) pairs or as part of "

@@ -99,7 +99,7 @@ class Pipeline:
             self.model, self.tokenizer = load_for_use(model, tokenizer, self.placement, or_decoder_only=True)
         elif tokenizer is not None or dtype is not None or loading["quantize"]:
             raise InputError(
-                "An exported model has its own tokenizer and type. Leave out tokenizer=, dtype= and quantize=."
+                "An export has its own tokenizer and type. Leave out tokenizer=, dtype= and quantize=."
             )
         else:
             self.model, self.placement = ExportedModel(model, device), Placement(model, "cpu", None)

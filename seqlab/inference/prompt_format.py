@@ -7,7 +7,6 @@ __all__ = ['Shots', 'PromptFormat']
 
 # %% ../../nbs/inference/prompt_format.ipynb #78b6de8d
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import date
 from typing import TypeAlias
 
 import numpy as np
@@ -30,7 +29,15 @@ from seqlab.vocab.encoding import (
 # %% ../../nbs/inference/prompt_format.ipynb #7fe58ebc
 Shots: TypeAlias = Sequence[tuple[str, str]]
 _SOURCE_MARK, _TARGET_MARK = "91743058182604", "91743058282604"
-_TEMPLATE_OPTIONS = {"enable_thinking": False, "strftime_now": date(2025, 1, 1).strftime}
+_FIXED_DATE = (
+    "{% macro strftime_now(form) %}{{ form.replace('%Y', '2025').replace('%m', '01').replace('%d', '01')"
+    ".replace('%b', 'Jan').replace('%B', 'January') }}{% endmacro %}"
+)
+
+
+def _chat_format(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ChatFormat:
+    template = _FIXED_DATE + tokenizer.get_chat_template()
+    return ChatFormat(model, tokenizer, {"chat_template": template, "enable_thinking": False})
 
 
 def _chat_frame(chat: ChatFormat, prompt: str, shots: Shots) -> tuple[str, str]:
@@ -112,7 +119,7 @@ class PromptFormat(PairFormat):
                 "Pass a tokenizer that has a tokenizer.json as tokenizer=."
             )
         self.tokenizer, self.moses = tokenizer, moses
-        chat = ChatFormat(model, tokenizer, _TEMPLATE_OPTIONS) if tokenizer.chat_template else None
+        chat = _chat_format(model, tokenizer) if tokenizer.chat_template else None
         frame = _chat_frame(chat, prompt, shots) if chat else _plain_frame(tokenizer, prompt, shots)
         self._before, self._between = frame
         self._after = self._between.rstrip(" ")  # the space belongs to the target's first token

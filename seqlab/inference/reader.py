@@ -49,8 +49,8 @@ class Reader:
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit <= self.format.frame_length:
             raise InputError(
-                f"The {next(iter(self.format.wording))} takes {self.format.frame_length:,} tokens, which leaves "
-                f"no room for text in {self.limit:,}. Raise max_length, or use a shorter one."
+                f"The {next(iter(self.format.wording))} takes {self.format.frame_length:,} tokens, which "
+                f"leaves no room for text in {self.limit:,}. Raise max_length, or use a shorter one."
             )
 
     def _source(self, text: str, encoded: EncodedSource, most: int | None = None) -> Source:

@@ -93,7 +93,7 @@ def reply_to(
     replies = generate_replies(model, chat, encoded, options, **batching)
     if cut := [number for number, reply in replies.items() if reply.hit_limit]:
         notify(
-            f"The reply to {counted(len(cut), 'prompt')} (first, number {cut[0]}) was cut at the length limit. "
+            f"The reply to {counted(len(cut), 'prompt')} (first, number {cut[0]}) was cut at the limit. "
             "Raise max_new_tokens, unless the reply repeats itself."
         )
     return [reply.text for reply in replies.values()]

@@ -46,7 +46,7 @@ def _published_prefix(config: Any, tokenizer: Any, src_lang: str | None, tgt_lan
 def _trained_direction(
     usage: dict[str, Any], src_lang: str | None, tgt_lang: str | None, *, takes_any: bool
 ) -> dict[str, Any]:
-    """The trained direction that is meant. A model that `takes_any` can also be asked for an untrained one."""
+    """The trained direction that is meant. A model that `takes_any` can be asked for another."""
     every = usage.get("directions", [usage])
     asked = {side: code for side, code in (("src_lang", src_lang), ("tgt_lang", tgt_lang)) if code}
     meant = [each for each in every if asked.items() <= each.items()]

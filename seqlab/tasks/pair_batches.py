@@ -63,7 +63,7 @@ class Packing:
         return float(tokens.sum() / np.maximum(tokens, width).sum())
 
     def plan(self, lengths: Ints, corpora: Ints, *, batch_tokens: int, seed: int, epoch: int) -> list[Update]:
-        """The updates for examples with these `lengths`. `corpora` has the number of each example's corpus."""
+        """The updates for examples with these `lengths`. `corpora` numbers each example's corpus."""
         random, width = np.random.default_rng([seed, epoch]), self._width(lengths, corpora, batch_tokens)
         sequences = _packed(lengths, corpora, width, random.permutation(len(lengths)))
         sequences = [sequences[place] for place in random.permutation(len(sequences))]
@@ -81,7 +81,7 @@ def _packed(lengths: Ints, corpora: Ints, width: int, order: Ints) -> list[Ints]
 
 # %% ../../nbs/tasks/pair_batches.ipynb #288dab3f
 def decoder_side(pairs: EncodedPairs, update: Update, pad: int, *, packed: bool) -> Side:
-    """The prompts and targets of `update` as [sequences, width]. Its note "lines" has each token's example."""
+    """The prompts and targets of `update` as [sequences, width]."""
     examples, sources, targets = np.concatenate(update), pairs.sides["source"], pairs.sides["target"]
     parts = [(sources[example], targets[example]) for example in examples]
     sizes = np.array([len(source) + len(target) for source, target in parts])

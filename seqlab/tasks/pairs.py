@@ -44,7 +44,7 @@ def read_pairs(corpus: Dataset, read: ReadPair) -> Iterator[Pair]:
 
 @dataclass(frozen=True, eq=False)
 class EncodedPairs:
-    """The examples that were kept. `rows` has the place of each in its corpus, and `lines` its coded address."""
+    """The examples that were kept. `rows` has their places in the corpus, and `lines` their addresses."""
 
     sides: dict[str, TokenRows]
     rows: Ints

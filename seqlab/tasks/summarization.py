@@ -109,7 +109,8 @@ _LONGEST_BY_DEFAULT = 4096  # LED and LongT5 read more, but need a large GPU to 
 class Summarization(TextToText):
     """Fine-tunes an encoder-decoder or a decoder-only model to summarise documents.
 
-    For a model that seqlab has trained, the prefix or prompt, the lengths and the decoding default to its own.
+    For a model that seqlab has trained, the prefix or prompt, the lengths and the decoding default to
+    its own.
 
     Args:
         model: A Hub name, a folder, or a loaded model, which is changed in place.
@@ -126,7 +127,7 @@ class Summarization(TextToText):
             default is what the model was built for, up to 4,096.
         max_target_length: The most tokens in a summary. The default is 512 for an encoder-decoder.
         scored_rows: How many validation documents are summarised for ROUGE, or None for all.
-        generation: Options of transformers' `generate`, such as `num_beams`, for validation and the saved model.
+        generation: Options of `generate`, such as `num_beams`, for validation and the saved model.
         revision: The branch, tag or commit of a Hub model.
         dtype: The type in which a named model is loaded. The default is the checkpoint's own.
         quantize: "4bit" makes QLoRA the default of `train`.

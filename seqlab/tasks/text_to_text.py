@@ -32,7 +32,7 @@ from ..inference.reader import Reader
 from ..losses.cross_entropy import Loss
 from ..models.isolation import isolating_arguments, require_causal, why_not_isolated
 from ..models.usage import recall_usage, remember_usage, trained_usage
-from ..notices import notify
+from ..notices import counted, notify
 from .pair_batches import Packing, Update
 from .pair_data import PairBatches, PairSplit, Part
 from .pair_validation import Sample, generate_outputs
@@ -51,7 +51,7 @@ _USUAL_LIMIT = 512
 def length_limits(
     config: PreTrainedConfig, job: str, source: int | None, target: int | None, usual: int | None = None
 ) -> Limits:
-    """The limits for `max_length=source` and `max_target_length=target`. `usual` is the default of the first."""
+    """The limits for `max_length=source` and `max_target_length=target`. The first defaults to `usual`."""
     trained, shared = trained_usage(config, job), not config.is_encoder_decoder
     default = trained.get("max_length", usual or _USUAL_LIMIT * (1 + shared))
     source = length_limit("max_length", source, position_limit(config, "source"), default)
@@ -217,7 +217,8 @@ class _Generation(_Batches):
             )
         if self.scored_rows < len(targets):
             self._valid.pairs.report.notes.append(
-                f"Scores come from a fixed sample of {self.scored_rows:,} examples. scored_rows=None uses all."
+                f"Scores come from a fixed sample of {counted(self.scored_rows, 'example')}. "
+                "scored_rows=None uses all."
             )
 
     def _reader(self, part: int) -> Reader:

@@ -59,7 +59,7 @@ class _Directions(TextToText):
         return [self._parts[number].name for number, _ in sample]
 
     def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
-        """chrF++ and BLEU of the validation `outputs`. With several directions, those of each and their means."""
+        """chrF++ and BLEU of the `outputs`. With several directions, those of each and their means."""
         if len(self._parts) == 1:
             return scores_by_direction(outputs, [""] * len(outputs))[""]
         each = scores_by_direction(outputs, self._names(self._sample))
@@ -148,9 +148,9 @@ class Translation(_Decoding):
         max_length: The most tokens in a source, by default 512. For a decoder-only model it is the most in a
             whole example, by default 1,024.
         max_target_length: The most tokens in a target. The default is `max_length`.
-        scored_rows: How many validation pairs of a direction are translated for chrF++ and BLEU, or None for all.
-        generation: Options of `Translator.translate`, such as `num_beams`, for validation and the saved model.
-            "auto" chooses them on the validation pairs when training ends.
+        scored_rows: How many validation pairs of a direction are translated and scored, or None for all.
+        generation: Options of `Translator.translate`, such as `num_beams`, for validation and the saved
+            model. "auto" chooses them on the validation pairs when training ends.
         revision: The branch, tag or commit of a Hub model.
         dtype: The type in which a named model is loaded. The default is the checkpoint's own.
         quantize: "4bit" makes QLoRA the default of `train`.
