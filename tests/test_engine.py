@@ -20,7 +20,7 @@ from tiny_tasks import assert_same_weights, translation, weights
 
 import seqlab as sl
 from seqlab.cli.main import main
-from seqlab.inference import generate
+from seqlab.inference import pipeline
 from seqlab.inference.flags import loops
 from seqlab.vocab.encoding import decode_texts, encode_texts, special_tokens
 
@@ -166,7 +166,7 @@ def test_flags_and_blanks(taught, capsys):
         [],
     )
     assert ("unknown_characters" in unread.flags, "source_cut" in long.flags) == (True, True)
-    assert "1 text (number 4) lost all after token 512" in capsys.readouterr().err
+    assert "1 text (number 4) had to be truncated to 512" in capsys.readouterr().err
     assert translator.inspect(texts[:1], max_new_tokens=3)[0][0].flags == ["hit_limit"]
     stuck = {"sequence_bias": [[translator.tokenizer.convert_tokens_to_ids(["a"]), 99.0]], "max_length": 40}
     assert translator.inspect(texts[:1], **stuck)[0][0].flags == ["hit_limit", "loops"]
@@ -212,7 +212,7 @@ def test_results_show_users_text_as_text(taught):
 
 
 def test_the_batch_shrinks_when_the_memory_runs_out(taught, monkeypatch, capsys):
-    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 8)
+    monkeypatch.setattr(pipeline, "_CHUNK_TEXTS", 8)
     translator = sl.Translator(taught("nllb"))
     texts, results = translator.translate(SOURCES, max_length=20), translator.inspect(SOURCES, max_length=20)
 
@@ -233,7 +233,7 @@ def test_the_batch_shrinks_when_the_memory_runs_out(taught, monkeypatch, capsys)
 
 
 def test_the_command_keeps_lines_in_step_across_chunks(taught, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 3)
+    monkeypatch.setattr(pipeline, "_CHUNK_TEXTS", 3)
     pairs = [("", ""), TAUGHT[0], (" ", ""), ("", ""), ("", ""), ("\t", ""), TAUGHT[2], TAUGHT[3], ("", "")]
     lines = [source for source, _ in pairs] + ["Thank you ߒ\u2028"]
     (tmp_path / "in").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
@@ -247,7 +247,7 @@ def test_the_command_keeps_lines_in_step_across_chunks(taught, tmp_path, monkeyp
 
 
 def test_the_command_writes_before_its_input_ends(taught, tmp_path, monkeypatch):
-    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 2)
+    monkeypatch.setattr(pipeline, "_CHUNK_TEXTS", 2)
     folder, partial, early = taught("nllb"), tmp_path / "out.partial", []
     os.mkfifo(tmp_path / "in")
 
@@ -268,7 +268,7 @@ def test_the_command_writes_before_its_input_ends(taught, tmp_path, monkeypatch)
 
 
 def test_the_commands_memory_does_not_grow_with_the_file(taught, tmp_path, monkeypatch):
-    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 200)
+    monkeypatch.setattr(pipeline, "_CHUNK_TEXTS", 200)
     folder, peaks = taught("t5"), []
     for count in (400, 8000):
         (tmp_path / "in").write_text(
@@ -286,7 +286,7 @@ def test_a_bad_line_is_found_before_the_work_and_an_interrupt_leaves_no_finished
     taught, tmp_path, monkeypatch, capsys
 ):
     command = ["translate", taught("t5"), tmp_path / "in", "--output", tmp_path / "out"]
-    monkeypatch.setattr(generate, "_CHUNK_TEXTS", 1)
+    monkeypatch.setattr(pipeline, "_CHUNK_TEXTS", 1)
     (tmp_path / "in").write_bytes(b"Thank you\ncaf\xe9\n")
     assert seqlab(*command) == 2
     assert "line 2" in capsys.readouterr().err

@@ -291,7 +291,7 @@ def test_languages_are_named_in_words(said):
         "English",
         "Yoruba",
         "N’Ko (N’Ko)",
-        "Bekwil",
+        "Bekwel",
         "Chinese (Traditional)",
         "Bekwel",
     ]

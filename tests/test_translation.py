@@ -123,8 +123,8 @@ def test_a_filtered_corpus_keeps_its_line_numbers(tiny_folder):
     [
         ({"src_lang": "eng_latn"}, "eng_Latn"),
         ({"tgt_lang": "new_Latn", "extend": False}, "Unknown language code"),
-        ({"pairs": [("a", "")]}, "no row with text on both sides"),
-        ({"valid": [("", "a")]}, "validation corpus has no row"),
+        ({"pairs": [("a", "")]}, "no example to use"),
+        ({"valid": [("", "a")]}, "validation corpus has no example"),
         ({"max_length": 2}, "no room for text"),
         ({"max_length": 10**6}, "positions"),
         ({"generation": {"beams": 2}}, "Did you mean 'num_beams'"),
@@ -161,7 +161,7 @@ def test_what_is_cut_or_unread_is_announced(trained, capsys):
     assert capsys.readouterr().err == ""
     translator.translate([PAIRS[0][0], "dog " * 3000, "ߒߞߏ"], max_new_tokens=4)
     said = capsys.readouterr().err
-    assert "1 text (number 2) lost all after token" in said
+    assert "1 text (number 2) had to be truncated to" in said
     assert "1 text (number 3) had characters" in said
     assert "3 texts (number 1, 2, 3) gave output that was cut" in said
 

@@ -163,6 +163,8 @@ def _engine_options(settings: GenerationConfig) -> dict[str, Any]:
     names = _RENAMED | (_SAMPLING if settings.do_sample else {})
     given = {new: value for name, new in names.items() if (value := getattr(settings, name)) is not None}
     defaults = {"beam_size": 1, "sampling_topk": 50 if settings.do_sample else 1}  # as in transformers
+    if given.get("beam_size", 1) > 1 and settings.early_stopping is not True:
+        given["patience"] = 3  # it would stop at the first few finished beams, which are often cut short
     return defaults | given | ({"sampling_topk": 10} if uses_mbr else {})
 
 # %% ../../nbs/inference/ctranslate2.ipynb #54bb18c0
