@@ -35,7 +35,7 @@ def test_temperature_sets_the_shares(tiny_folder):
     assert shares()[0] == {"en-de": 64, "en-yo": 4}
     counts, report = shares(temperature=2)
     assert counts == {"en-de": 54, "en-yo": 14}  # as 8 to 2
-    assert "en-yo: an epoch takes 14 of its 4 rows" in report
+    assert "en-yo has 4 examples, and each is used about 3.5 times in an epoch" in report
 
 
 @pytest.mark.parametrize("family", NEW_CODES)

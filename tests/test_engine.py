@@ -296,7 +296,7 @@ def test_a_bad_line_is_found_before_the_work_and_an_interrupt_leaves_no_finished
         if source == "stop":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(generate, "loops", interrupted)
+    monkeypatch.setattr(pipeline, "loops", interrupted)
     (tmp_path / "in").write_text("Thank you\nstop\n")
     assert seqlab(*command) == 130
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out.partial"]
@@ -374,7 +374,7 @@ def test_what_an_export_cannot_do_is_refused(taught, tiny_folder, tmp_path, monk
         (lambda: sl.Translator(tiny_folder("led")).export(tmp_path / "new"), "Cannot export a led"),
         (lambda: exported.export(tmp_path / "new"), "export already"),
         (lambda: exported.inspect(["a"]), "only translates"),
-        (lambda: exported.translate(["a"], do_sample=True), "has no do_sample"),
+        (lambda: exported.translate(["a"], do_sample=True, typical_p=0.5), "has no typical_p"),
     ]:
         with pytest.raises(sl.InputError, match=message):
             attempt()

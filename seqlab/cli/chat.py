@@ -47,7 +47,7 @@ def _chat(arguments: Namespace) -> Any:
         else None
     )
     options = given(arguments, "template", "template_options", "loss", "max_length", "too_long")
-    options |= given(arguments, "pack", "drop_refused", "scored_rows", "cache")
+    options |= given(arguments, "pack", "drop_refused", "scored_rows", "cache", "best_by", "subwords", "trim")
     if options.get("template", "").endswith(".jinja"):
         options["template"] = "\n".join(read_lines(options["template"]))
     options["generation"] = given(arguments, "max_new_tokens")
@@ -85,6 +85,9 @@ def add_chat(jobs: Commands) -> None:
     )
     add("--no-cache", dest="cache", action="store_false", help="do not cache the tokenized conversations")
     add("--scored-rows", type=int, help="number of validation examples to reply to (default: 4)")
+    add("--best-by", metavar="METRIC", help="the metric that chooses the saved model (default: loss)")
+    add("--subwords", type=int, metavar="N", help="learn this many new subwords from the messages")
+    add("--trim", action="store_true", help="remove the tokens that the corpus does not use")
     add("--max-new-tokens", type=int, help="maximum number of tokens in a reply")
 
 # %% ../../nbs/cli/chat.ipynb #4322f6b4
