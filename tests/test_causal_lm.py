@@ -296,3 +296,12 @@ def test_the_command_line_trains_a_blend_from_a_config(tmp_path, monkeypatch):
     assert main(f"{command} --max-length 32 --across-documents --steps 2 --output-dir run".split()) == 0
     run = sl.load_run("run")
     assert run.task_description["across documents"] and {BITS, "loss_old"} <= run.metrics.keys()
+
+
+def test_coverage_says_what_bytes_cost(tiny_folder):
+    found = sl.coverage(TOKENIZER, BEKWEL)
+    warning = (
+        f"may need several times as many tokens. This text needs {found.tokens_per_word:.1f} tokens a word"
+    )
+    assert warning in repr(found) and warning in Driver(sl.CoverageExplorer(TOKENIZER, BEKWEL)).text
+    assert "bytes" not in repr(sl.coverage(tiny_folder("t5"), WORDS))

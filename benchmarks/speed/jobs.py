@@ -133,6 +133,20 @@ def _chat(setup: Setup, shape: str) -> sl.Task:
     return sl.Chat(model, setup.sample(train), valid=setup.valid(valid), **options)
 
 
+def _causal(setup: Setup) -> sl.Task:
+    train, valid = _wikitext(setup)
+    model, tokenizer = setup.model("smol", hf.AutoModelForCausalLM, train["text"])
+    options = {"tokenizer": tokenizer, "max_length": 128 if setup.quick else 1024, "extend": False}
+    return sl.CausalLM(model, train, valid=valid, **options)
+
+
+def _decoder_translation(setup: Setup) -> sl.Task:
+    corpus, valid = _mafand(setup, "train"), setup.valid(_mafand(setup, "dev"))
+    model, tokenizer = setup.model("smol", hf.AutoModelForCausalLM, _texts(corpus, valid))
+    options = {"src_lang": "en", "tgt_lang": "yor", "tokenizer": tokenizer, "extend": False}
+    return sl.Translation(model, setup.sample(corpus), valid=valid, **options)
+
+
 TASKS: dict[str, Callable[[Setup], sl.Task]] = {
     "translation": _translation,
     "nllb": _nllb,
@@ -144,6 +158,8 @@ TASKS: dict[str, Callable[[Setup], sl.Task]] = {
     "denoising-base": partial(_denoising, shape="t5-base"),
     "chat": partial(_chat, shape="smol"),
     "llama": partial(_chat, shape="llama-1b"),
+    "causal": _causal,
+    "decoder-translation": _decoder_translation,
 }
 
 
@@ -158,7 +174,10 @@ def examples(task: sl.Task) -> Iterator[Example]:
         ids, labels = row.arrays["input_ids"][0], row.arrays["labels"][0]
         if isinstance(task, sl.MaskedLM):  # the peer's collator masks
             yield {"input_ids": np.where(labels == NO_LOSS, ids, labels).tolist()}
-        elif isinstance(task, sl.Chat):
+        elif isinstance(task, sl.CausalLM):
+            # One block with no padding and no mask, as run_clm.py makes: the peer's fastest layout.
+            yield {"input_ids": ids.tolist(), "labels": labels.tolist()}
+        elif "position_ids" in row.arrays:  # the peer packs them again
             edges = np.flatnonzero(row.arrays["position_ids"][0] == 0)[1:]
             for own_ids, own_labels in zip(np.split(ids, edges), np.split(labels, edges), strict=True):
                 yield {"input_ids": own_ids.tolist(), "labels": own_labels.tolist()}

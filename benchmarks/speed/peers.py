@@ -45,6 +45,9 @@ def _trainer(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict
     if isinstance(task, sl.MaskedLM):
         kind, arguments = hf.Trainer, hf.TrainingArguments(**options)
         collator = hf.DataCollatorForLanguageModeling(task.tokenizer)
+    elif isinstance(task, sl.CausalLM):
+        kind, arguments = hf.Trainer, hf.TrainingArguments(**options)
+        collator = hf.default_data_collator
     else:
         kind, arguments = Seq2SeqTrainer, hf.Seq2SeqTrainingArguments(**options)
         collator = hf.DataCollatorForSeq2Seq(task.tokenizer, task.model)
@@ -95,7 +98,7 @@ def _trl(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict[str
 def train_peer(
     task: sl.Task, examples: list[Example], folder: str, *, row: Row, side: str, updates: int, unsteady: int
 ) -> dict[str, float]:
-    build = _trl if isinstance(task, sl.Chat) else _trainer
+    build = _trl if row.peer == "TRL" else _trainer
     if build is _trl:  # before the clock starts, and in no other peer's memory
         import_module(TRL_TRAINER)
     options = {"output_dir": folder, "max_steps": updates, "use_cpu": not torch.cuda.is_available()}

@@ -53,7 +53,7 @@ def _markdown(lines: list[dict[str, str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
 
 
-def _ratios(table: str, row: Row, runs: Runs) -> dict[str, str]:
+def _ratios(table: str, row: Row, runs: Runs, with_aims: bool) -> dict[str, str]:
     """A CPU's aims are for the whole call, and a GPU's for the steady rate."""
     judged = _whole if table == "cpu" else _steady
     speed, memory = _ratio(runs, judged), _ratio(runs, _peak, peer=_fastest_peer(runs, judged))
@@ -62,8 +62,10 @@ def _ratios(table: str, row: Row, runs: Runs) -> dict[str, str]:
         cells[name] = f"**{speed:.2f}**" if figure is judged else f"{_ratio(runs, figure):.2f}"
     if table == "gpu":
         cells["With `compile=True`"] = f"{_ratio(runs, _steady, REPLAYED):.2f}" if REPLAYED in runs else ""
-    cells["Aim"] = f"{row.target:g}" + ", missed" * (speed < row.target)
-    cells["Memory"] = f"{memory:.0%}" + f", missed {row.memory_target:.0%}" * (memory > row.memory_target)
+    cells["Memory"] = f"{memory:.0%}"
+    if with_aims:
+        cells["Aim"] = f"{row.target:g}" + ", missed" * (speed < row.target)
+        cells["Memory aim"] = f"{row.memory_target:.0%}" + ", missed" * (memory > row.memory_target)
     return cells
 
 
@@ -91,12 +93,12 @@ def _details(row: Row, runs: Runs) -> Iterator[dict[str, str]]:
         }
 
 
-def tables(table: str, rows: list[tuple[Row, Runs]]) -> str:
+def tables(table: str, rows: list[tuple[Row, Runs]], *, with_aims: bool) -> str:
     first = rows[0][1][SEQLAB]
     runs = f"Medians of {len(first)} runs" if len(first) > 1 else "One run of each side"
     return "\n".join(
         [
-            _markdown([_ratios(table, *each) for each in rows]),
+            _markdown([_ratios(table, *each, with_aims) for each in rows]),
             f"Measured on {first[0]['machine']}. {runs}:\n",
             _markdown([line for each in rows for line in _details(*each)]),
         ]
@@ -109,28 +111,28 @@ def _draw(rows: list[tuple[Row, Runs]], path: Path) -> None:
     rows = rows[::-1]
     plot, [axes] = new_plot(width=7.5, height=1 + 0.33 * len(rows))
     axes.set_position((0.36, *axes.get_position().bounds[1:2], 0.6, axes.get_position().height))
-    for place, (row, runs) in enumerate(rows):
+    for place, (_, runs) in enumerate(rows):
         ratio = _ratio(runs, _whole)
         axes.barh(place, ratio, 0.6, color=COLOURS[0])
-        axes.plot([row.target] * 2, [place - 0.42, place + 0.42], "-", color=COLOURS[1], linewidth=2)
         axes.text(0.05, place, f"{ratio:.2f}", color="white", va="center", fontsize=9, fontweight="bold")
     axes.axvline(1, color=INK, linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(rows)), [row.title for row, _ in rows])
     label(
         axes,
         title="seqlab's speed over the tuned peer's",
-        x="Whole call, on a CPU. Orange marks the aim.",
+        x="Whole call, on a CPU. The dotted line is the peer.",
     )
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(plot.png())
 
 
 def publish(table: str, found: dict[str, Runs], page: Path) -> str:
-    """Put this device's tables on `page`, and a CPU's chart beside it."""
+    """Put this device's tables on `page`, and a CPU's chart beside it. The result also has the aims."""
     if not (rows := list(_rows(table, found))):
         return "No row has both seqlab's figures and its peer's yet."
-    text, place = tables(table, rows), rf"(?s)(?<=<!-- make bench: {table} -->\n).*?(?=<!-- end -->)"
+    text = tables(table, rows, with_aims=False)
+    place = rf"(?s)(?<=<!-- make bench: {table} -->\n).*?(?=<!-- end -->)"
     page.write_text(re.sub(place, lambda _: text, page.read_text(encoding="utf-8")), encoding="utf-8")
     if table == "cpu":
         _draw(rows, page.parent / "images/speed.png")
-    return text
+    return tables(table, rows, with_aims=True)

@@ -27,7 +27,9 @@ def machine() -> str:
 def measure(table: str, name: str, side: str, data: Path, scale: float, quick: bool) -> dict[str, Any]:
     row, side = TABLES[table][name], SEQLAB if side == OTHER_CHECKOUT else side
     if quick:
-        row = replace(row, size=_QUICK_SIZE, batch=1 if row.peer == "TRL" else _QUICK_BATCH)
+        row = replace(
+            row, size=_QUICK_SIZE, batch=1 if row.peer == "TRL" or row.job == "causal" else _QUICK_BATCH
+        )
     if side not in (SEQLAB, REPLAYED, DEFAULTS):
         torch.backends.cuda.enable_cudnn_sdp(side == CUDNN)
     unsteady = 1 if quick else UNSTEADY_UPDATES[table]

@@ -9,6 +9,7 @@ import torch
 from accelerate.tracking import GeneralTracker
 
 import seqlab as sl
+from seqlab.models.isolation import isolating_arguments
 
 from .clock import Clock, has_bf16, matmul_rate, weights_by_role
 from .jobs import TASKS, Setup, examples, single_rows
@@ -53,8 +54,8 @@ def _validation_loss(task: sl.Task) -> float:
     for batch in task.validation_batches(batch_tokens=512):
         labels = int(task.counts(batch)["token"].sum())
         inputs = batch.tensors(task.model.device)
-        if isinstance(task, sl.Chat):  # or packed conversations would see each other
-            inputs = task._isolated(inputs)
+        if "position_ids" in inputs:  # or packed examples would see each other
+            inputs |= isolating_arguments(task.model, inputs["position_ids"])
         # Accelerate leaves a trainer's model with a `forward` of its own, in mixed precision.
         total += float(type(task.model).forward(task.model.eval(), **inputs).loss) * labels
         count += labels

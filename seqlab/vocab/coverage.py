@@ -148,6 +148,19 @@ def _caveat(trip: RoundTrip) -> str:
     return f"This tokenizer does not keep {' or '.join(ignored)}, which is not counted." if ignored else ""
 
 
+def _cost_of_bytes(tokenizer: Any, tokens_per_word: float, *, is_lossless: bool) -> str:
+    """A warning that a tokenizer which can spell any text may still suit it badly."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    steps = repr(backend.decoder) if backend else ""
+    if not (is_lossless and ("ByteLevel" in steps or "ByteFallback" in steps)):
+        return ""
+    return (
+        "This tokenizer can spell any text in bytes, so it loses nothing, but a language that it was not "
+        f"made for may need several times as many tokens. This text needs {tokens_per_word:.1f} tokens a "
+        "word, and English needs about 1.3. If yours needs far more, learn new subwords with subwords=."
+    )
+
+
 def coverage(
     tokenizer: TokenizerSource,
     texts: Iterable[Any],
@@ -198,6 +211,6 @@ def coverage(
         characters=_character_table(trip, counts, examples),
         line_tokens_per_word=np.array(ratios, dtype=np.float32),
         examples=dict(examples),
-        _caveat=_caveat(trip),
+        _caveat=_caveat(trip) or _cost_of_bytes(loaded, tokens / words, is_lossless=not counts),
         _notes=tuple(punctuation.remarks()),
     )
