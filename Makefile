@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # Setup compiles nothing, which saves minutes. The modules that are used must then be kept once compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test other-checks lint exports notebooks pytest faults export docs bench bench-quick test-gpu test-colab screenshots
+.PHONY: setup demo test other-checks lint exports notebooks pytest faults export docs bench bench-quick test-gpu test-colab wheel screenshots
 
 setup: $(VENV)/.installed
 
@@ -24,7 +24,7 @@ demo: setup
 	$(BIN)/seqlab demo
 
 # These checks expect a CPU's exact results, on any machine.
-notebooks pytest faults bench-quick test-colab: export CUDA_VISIBLE_DEVICES =
+notebooks pytest faults bench-quick test-colab wheel: export CUDA_VISIBLE_DEVICES =
 
 test-gpu: setup
 	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU.")'
@@ -47,10 +47,16 @@ lint: setup
 exports: setup
 	$(BIN)/python scripts/check_exports.py
 
+# Without the corpora, these tutorials would download them.
+SKIPPED := $(if $(SEQLAB_DATA),,$(shell grep --files-with-matches SEQLAB_DATA nbs/tutorials/*.ipynb))
+
 # nbdev_test passes when it finds no notebook, and shares state between notebooks under one worker.
 notebooks: setup
 	test -n "$$(find nbs -name '*.ipynb')"
-	SEQLAB_QUICK=1 SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
+	SEQLAB_QUICK=1 SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2 $(if $(SKIPPED),--skip_folder_re '^([_.]|tutorials$$)')
+	for notebook in $(if $(SKIPPED),$(filter-out $(SKIPPED),$(wildcard nbs/tutorials/*.ipynb))); do \
+		SEQLAB_QUICK=1 OMP_NUM_THREADS=1 $(BIN)/nbdev_test --path $$notebook || exit; done
+	@$(if $(SKIPPED),echo "SKIPPED $(SKIPPED): set SEQLAB_DATA to the folder of test corpora")
 
 pytest: setup
 	SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
@@ -68,6 +74,10 @@ bench-quick: setup
 
 docs: setup
 	$(BIN)/python scripts/build_site.py
+
+# It makes an environment of its own, so that nothing which only the tests need can hide a missing dependency.
+wheel:
+	$(PYTHON) scripts/check_wheel.py $(TORCH)
 
 # After editing a notebook.
 export: setup

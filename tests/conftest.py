@@ -34,7 +34,7 @@ def said():
 @pytest.fixture(scope="session")
 def data():
     """The folder of real corpora, which are not part of the repository."""
-    folder = Path(os.environ.get("SEQLAB_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    folder = Path(os.environ.get("SEQLAB_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not folder.is_dir():
         pytest.skip("set SEQLAB_DATA to the folder of test corpora")
     return folder

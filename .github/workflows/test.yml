@@ -11,4 +11,4 @@ jobs:
       CI: "true"
     steps:
       - uses: actions/checkout@v4
-      - run: .ci/run # installs Chromium, then runs make test
+      - run: .ci/run # installs Chromium, then runs make test and make wheel
