@@ -1,8 +1,9 @@
-"""Every block of code in the README and in docs/ runs, a page at a time, as a reader would run it.
+"""Every block of code in the manual runs, a page at a time, as a reader would run it.
 
 The models are tiny, the files are small and each run has two updates. `manual_inputs.py` supplies them.
 """
 
+import ast
 import json
 import re
 import shlex
@@ -26,7 +27,7 @@ from seqlab.cli.main import main
 from seqlab.training.config import TrainConfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 # What cannot run here, by the words that mark it: why, and how far it is checked.
 NOT_RUN = {
@@ -199,3 +200,20 @@ def test_a_wrong_block_fails(block, desk):
 def test_every_exception_is_still_needed():
     code = "".join(text for page in PAGES for *_, text in blocks(page))
     assert [mark for mark in NOT_RUN if mark not in code] == []
+
+
+def written_messages():
+    """Each text in the source, with `…` for the values that an f-string puts in it."""
+    for path in ROOT.glob("seqlab/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.JoinedStr):
+                yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value
+
+
+def test_the_quoted_messages_are_those_of_the_source():
+    table = (ROOT / "docs/troubleshooting.md").read_text("utf-8").split("## Messages")[1].split("\n## ")[0]
+    cells = re.findall(r"(?m)^\| (.+?) \|", table)[1:]
+    messages = "\n".join(written_messages())
+    assert cells and [cell for cell in cells if cell.strip('"') not in messages] == []

@@ -1,7 +1,6 @@
-"""The README's snippets run, and print what it shows."""
+"""With the real t5-small, the README's example prints what it shows. The manual's links lead somewhere."""
 
 import re
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -36,10 +35,9 @@ def test_the_example_runs_and_its_widgets_open(tmp_path, monkeypatch, capsys):
 
 
 def test_the_commands_are_targets_of_the_makefile():
-    commands = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
-    assert commands == [["make", "demo"], ["make", "test"]]
-    for command, runs in zip(commands, ("seqlab demo", "pytest"), strict=True):
-        assert runs in subprocess.check_output([*command, "--dry-run"], cwd=ROOT, text=True)
+    for target, runs in {"demo": "seqlab demo", "test": "pytest"}.items():
+        assert f"make {target}" in README
+        assert runs in subprocess.check_output(["make", target, "--dry-run"], cwd=ROOT, text=True)
 
 
 def test_every_link_in_the_manual_leads_somewhere():
