@@ -13,11 +13,12 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..errors import InputError, require_whole_number
+from ..errors import InputError
 from ..text.sources import line_batches
 from ..training.report import Report
 from ..vocab.extension import extend_and_list
 from ..vocab.readable import announce_added, readable_tokens
+from ..vocab.subwords import SubwordCount, check_subwords
 from ..vocab.trimming import trim_vocabulary
 
 # %% ../../nbs/tasks/vocabulary.ipynb #646df004
@@ -29,18 +30,18 @@ class Vocabulary:
     """What a task is asked to do to its tokenizer."""
 
     extend: bool = True
-    subwords: int = 0
+    subwords: SubwordCount = 0
     trim: bool = False
     languages: Sequence[str] = ()
     related: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
-        require_whole_number("subwords", self.subwords, least=0)
+        check_subwords(self.subwords)
         if (self.subwords or self.related) and not self.extend:
             raise InputError("subwords= and related= extend the tokenizer, so leave out extend=False.")
 
     def for_tokenized(self) -> "Vocabulary":
-        """What is left of this for a corpus that is ids already."""
+        """These options for a corpus that is already tokenized, with which nothing can be extended."""
         if self.subwords or self.trim:
             raise InputError(
                 "subwords= and trim= need text, and this corpus is tokenized. Call extend_tokenizer or "
@@ -55,14 +56,14 @@ class Vocabulary:
             return tokenizer
         texts = train() if self.subwords else chain(train(), valid())
         tokenizer, _ = extend_and_list(
-            tokenizer, texts, model, self.languages, self.subwords, related=self.related
+            tokenizer, texts, model, languages=self.languages, subwords=self.subwords, related=self.related
         )
         return extend_and_list(tokenizer, valid(), model)[0] if self.subwords else tokenizer
 
     def fit(
         self, model: PreTrainedModel | None, tokenizer: PreTrainedTokenizerBase, train: Texts, valid: Texts
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, list[str]]:
-        """The model and tokenizer to train, and the tokens that they gained. A new model is None as yet."""
+        """The model and tokenizer to train, and their new tokens. `model` is None if not built yet."""
         if self.trim and model is None:
             raise InputError("trim= is for a pretrained model. Give a new one a smaller tokenizer instead.")
         fitted = self._extended(tokenizer, train, valid, model)

@@ -43,6 +43,7 @@ _STYLES = {
     "alpaca": _Style("### {}:\n", "EOS\n\n", speakers=("System", "Instruction", "Response", "Result")),
 }
 
+# %% ../../nbs/vocab/chat_templates.ipynb #223038c3
 _TURNS = r"""
 {%- if tools %}
     {{- opening.system }}
@@ -107,8 +108,8 @@ def with_template(
         mark_rows_in_use(model, len(tokenizer))
     return tokenizer
 
-
-def _with_spelled_arguments(message: dict[str, Any]) -> dict[str, Any]:
+# %% ../../nbs/vocab/chat_templates.ipynb #75f152a5
+def _with_json_arguments(message: dict[str, Any]) -> dict[str, Any]:
     calls = []
     for call in message.get("tool_calls", ()):
         arguments = call["function"]["arguments"]
@@ -140,4 +141,4 @@ def render_chat(
     except TypeError:  # DeepSeek's templates add the arguments to a string
         if not any(message.get("tool_calls") for message in messages):
             raise
-        return render([_with_spelled_arguments(message) for message in messages])
+        return render([_with_json_arguments(message) for message in messages])

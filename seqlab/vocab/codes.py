@@ -47,7 +47,7 @@ def language_codes(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     }
 
 # %% ../../nbs/vocab/codes.ipynb #f5802ced
-def _skeleton(code: str) -> str:
+def _simplified(code: str) -> str:
     return "".join(filter(str.isalnum, code)).casefold()
 
 
@@ -57,21 +57,21 @@ def new_codes(tokenizer: PreTrainedTokenizerBase, languages: Iterable[str | None
     if form is None:
         return []
     known = language_codes(tokenizer)
-    by_skeleton = {_skeleton(code): code for code in known}
+    by_simplified = {_simplified(code): code for code in known}
     new = []
     for code in dict.fromkeys([languages] if isinstance(languages, str) else languages):
         if code is None or code in known:
             continue
-        if meant := by_skeleton.get(_skeleton(code)):
+        if meant := by_simplified.get(_simplified(code)):
             raise InputError(f"Unknown language code {code!r}. Did you mean {meant!r}?")
         token = form.format(code)
         in_use = tokenizer.convert_tokens_to_ids(token) != tokenizer.unk_token_id
         if in_use or token.isalpha() or code.split() != [code]:
             alike = [name for name in known if name.startswith(code.lower())][:3] or list(known)[:3]
             raise InputError(
-                f"{code!r} cannot be a language code of this model, as it could not be told from ordinary "
+                f"{code!r} cannot be a language code of this model, because it looks like ordinary "
                 f"text. Use one of the model's codes, such as {', '.join(alike)}, or a new one of that form."
             )
-        by_skeleton[_skeleton(code)] = code
+        by_simplified[_simplified(code)] = code
         new.append(code)
     return new

@@ -41,7 +41,7 @@ def _percent(rate: float) -> str:
 
 
 def _with_marks(text: str, start: int, end: int) -> tuple[int, int]:
-    """The stretch from `start` to `end`, widened so that it parts no letter from its marks."""
+    """The stretch from `start` to `end`, widened so that no letter is separated from its marks."""
     while start and unicodedata.category(text[start]).startswith("M"):
         start -= 1
     while end < len(text) and unicodedata.category(text[end]).startswith("M"):
@@ -61,19 +61,30 @@ def _highlighted(example: str, character: str) -> Html:
 # %% ../../nbs/vocab/coverage.ipynb #93f90af0
 @dataclass(frozen=True, eq=False, repr=False)
 class Coverage:
-    """How well a tokenizer holds some text."""
+    """How well a tokenizer covers a text. It displays as a summary and a table of damaged characters.
+
+    Attributes:
+        lines: The number of lines that were checked.
+        unknown_rate: The share of tokens that are the unknown token, from 0 to 1.
+        round_trip_rate: The share of lines that are unchanged after encoding and decoding.
+        tokens_per_word: The average number of tokens in a word.
+        characters: A table with a row for each lost or altered character, the most frequent first.
+        line_tokens_per_word: The tokens per word of each line.
+        examples: For each character in `characters`, a few lines that contain it.
+    """
 
     lines: int
-    unknown_rate: float  # of tokens
-    round_trip_rate: float  # of lines
+    unknown_rate: float
+    round_trip_rate: float
     tokens_per_word: float
-    characters: pd.DataFrame  # a row for each lost or altered character, the commonest first
+    characters: pd.DataFrame
     line_tokens_per_word: NDArray[np.float32]
-    examples: dict[str, list[str]]  # a few whole lines for each of those characters
+    examples: dict[str, list[str]]
     _caveat: str = ""
     _notes: tuple[str, ...] = ()
 
-    def _figures(self) -> dict[str, str]:
+    def figures(self) -> dict[str, str]:
+        """The main numbers as text, by their labels."""
         return {
             "line" if self.lines == 1 else "lines": f"{self.lines:,}",
             "unknown tokens": _percent(self.unknown_rate),
@@ -97,7 +108,7 @@ class Coverage:
         return [row | {"becomes": names.get(row["becomes"], row["becomes"])} for row in rows]
 
     def __repr__(self) -> str:
-        lines = [", ".join(f"{value} {label}" for label, value in self._figures().items()), self._verdict()]
+        lines = [", ".join(f"{value} {label}" for label, value in self.figures().items()), self._verdict()]
         rows = self._rows()
         width = max((len(row["name"]) for row in rows), default=0)
         # Users' text comes last, as its width in a terminal cannot be known.
@@ -109,7 +120,7 @@ class Coverage:
         return "\n".join([*lines, *self._notes])
 
     def _repr_html_(self) -> str:
-        html = headline(self._figures()) + f"<p>{as_html(self._verdict())}</p>"
+        html = headline(self.figures()) + f"<p>{as_html(self._verdict())}</p>"
         html += "".join(f"<div>{as_html(note)}</div>" for note in self._notes)
         rows = [row | {"example": _highlighted(row["example"], row["character"])} for row in self._rows()]
         header = [name.replace("_", " ") for name in _COLUMNS]
@@ -156,10 +167,17 @@ def coverage(
     moses: bool = False,
     progress: Callable[[int], object] | None = None,
 ) -> Coverage:
-    """What `tokenizer` loses of `texts`: a string, strings, or every side of pairs or a dataset.
+    """Find the characters of a text that a tokenizer loses or alters.
 
-    `target` reads them as targets, which Marian cuts differently. `moses` counts Moses' changes of
-    punctuation too. `progress` is called now and then with the number of lines read so far.
+    Args:
+        tokenizer: A tokenizer, or the Hub name or folder of a model.
+        texts: A string, a list of strings, pairs of strings, or a dataset. Both sides of pairs are checked.
+        target: Whether to tokenize the texts as targets. Marian has another tokenizer for them.
+        moses: Whether to apply Moses punctuation normalisation first, and report what it changes.
+        progress: A function that is called now and then with the number of lines read so far.
+
+    Returns:
+        A `Coverage` report, with the share of unknown tokens and a table of the damaged characters.
     """
     loaded = load_tokenizer(tokenizer)
     trip, unknown_id = RoundTrip(loaded, target=target, moses=moses), loaded.unk_token_id

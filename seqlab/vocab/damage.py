@@ -26,7 +26,7 @@ class Damage(NamedTuple):
 
 
 class RoundTrip:
-    """Sends text through a tokenizer and back, and remembers which characters suffer."""
+    """Encodes and decodes text, and remembers which characters are damaged."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, *, target: bool = False, moses: bool = False):
         self._tokenizer, self._target, self._moses = tokenizer, target, moses
@@ -57,7 +57,7 @@ class RoundTrip:
         return text.replace(" ", "") if self.ignores_spacing else text
 
     def damage(self, characters: set[str]) -> dict[str, Damage]:
-        """The damage to those of `characters` that suffer any."""
+        """The damage to each of `characters` that is lost or altered."""
         if untried := sorted(characters - self._damage.keys() - {" "}):
             framed = [f"{self._frame}{character}{self._frame}" for character in untried]
             alone, inside = self.encode(untried), self.encode(framed)
@@ -72,7 +72,7 @@ class RoundTrip:
 
 # %% ../../nbs/vocab/damage.ipynb #5cf2d265
 class MarkedToken(NamedTuple):
-    """A stretch of a sentence, the piece that the model sees for it, and any problem."""
+    """A part of a sentence, the token that the model sees for it, and any problem."""
 
     text: str
     piece: str
@@ -86,7 +86,7 @@ def _spans(tokenizer: PreTrainedTokenizerBase, text: str) -> list[tuple[str, lis
     spans: list[tuple[str, list[int]]] = []
     done = 0
     for index, (start, end) in zip(encoded.input_ids, encoded.offset_mapping, strict=True):
-        if tokenizer.convert_ids_to_tokens(index) == "▁":  # a bare word start claims the next letter
+        if tokenizer.convert_ids_to_tokens(index) == "▁":  # its offsets wrongly include the next letter
             end = start
         if skipped := text[done:start].strip():
             spans.append((skipped, []))

@@ -41,7 +41,7 @@ def _ends(tokenizer: PreTrainedTokenizerBase, target: bool) -> tuple[list[int], 
 
 
 def special_ends(tokenizer: PreTrainedTokenizerBase, *, target: bool = False) -> tuple[int, int]:
-    """How many special ids lead and trail each row of `encode_texts`."""
+    """How many special ids `encode_texts` puts before and after each text."""
     leading, trailing = _ends(tokenizer, target)
     return len(leading), len(trailing)
 
@@ -102,7 +102,7 @@ def encode_within(
     prefix: str = "",
     moses: bool = False,
 ) -> tuple[list[list[int]], list[int]]:
-    """The rows of `encode_texts`, cut to `limit` ids with their closing tokens, and their uncut lengths."""
+    """The result of `encode_texts` truncated to `limit` ids, and the lengths before truncation."""
     leading, trailing = _ends(tokenizer, target)
     special = special_tokens(tokenizer)
     if any(token in prefix for token in special.values()):  # in a prefix, a special token is meant as one
@@ -164,9 +164,9 @@ def _decoded(tokenizer: PreTrainedTokenizerBase, rows: Iterable[list[int]]) -> I
 def decode_texts(
     tokenizer: PreTrainedTokenizerBase, rows: Iterable[Any], *, target: bool = True
 ) -> list[str]:
-    """The NFC text of each row of ids, without special tokens, language codes or -100.
+    """The NFC text of each sequence of ids, without special tokens, language codes or -100.
 
-    target: whether the rows are targets, and not sources. That matters if each side has its own vocabulary.
+    `target` says whether they are targets or sources. That matters if each side has its own vocabulary.
     """
     lists = (row.tolist() if hasattr(row, "tolist") else row for row in rows)
     has_two = getattr(tokenizer, "separate_vocabs", False)

@@ -45,14 +45,16 @@ def needed_tokens(tokenizer: PreTrainedTokenizerBase, batches: Iterable[list[str
     characters: Counter[str] = Counter()
     for lines in batches:
         characters.update("".join(lines))
-        for target in (False,) if tokenizer.is_fast else (False, True):  # Marian cuts each side its own way
+        for target in (
+            (False,) if tokenizer.is_fast else (False, True)
+        ):  # Marian has a tokenizer for each side
             used.update(chain.from_iterable(encode_texts(tokenizer, lines, target=target)))
     used.update(special_tokens(tokenizer), tokenizer.added_tokens_decoder)
     return {*tokenizer.convert_ids_to_tokens(sorted(used)), *_spelling(tokenizer.get_vocab(), characters)}
 
 # %% ../../nbs/vocab/kept_tokens.ipynb #df026991
 def merged_token(model: dict[str, Any], left: str, right: str) -> str:
-    """What a merge of the BPE `model` makes."""
+    """The token that a merge of the BPE `model` makes."""
     return left + right.removeprefix(model.get("continuing_subword_prefix") or "")
 
 

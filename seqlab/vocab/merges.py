@@ -21,7 +21,7 @@ _KNOWN_WEIGHT = -3
 
 
 class WordWeights:
-    """How much each word of a corpus would gain from new pieces, or lose by them."""
+    """How much each word of a corpus would gain from new subwords, or lose by them."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
@@ -29,7 +29,7 @@ class WordWeights:
         self.weights: Counter[str] = Counter()
 
     def watch(self, batches: Iterable[list[str]]) -> Iterator[list[str]]:
-        """`batches`, whose words are weighed as they pass."""
+        """Pass `batches` on, and add their words to `weights` on the way."""
         for lines in batches:
             runs = [LETTERS.findall(line) for line in lines]
             self._look_up({run for line in runs for run in line if run not in self._is_whole})
@@ -47,7 +47,7 @@ class WordWeights:
 
 # %% ../../nbs/vocab/merges.ipynb #b1a82f42
 Merge: TypeAlias = tuple[str, str]
-Join: TypeAlias = Callable[[str, str], str | None]  # the piece that two make, or None if they may not join
+Join: TypeAlias = Callable[[str, str], str | None]  # the merged token, or None if not allowed
 _LEAST_WEIGHT = 2
 
 
@@ -61,24 +61,26 @@ def _joined(tokens: list[str], pair: Merge, piece: str) -> list[str]:
     return result
 
 
-def learn_merges(words: Mapping[tuple[str, ...], int], join: Join) -> Iterator[tuple[Merge, str]]:
-    """Each pair to join, best first, with the piece that it makes. `words` maps tokens to their weight."""
-    cuts, weights = [list(tokens) for tokens in words], list(words.values())
+def learn_merges(
+    words: Mapping[tuple[str, ...], int], join: Join, least_weight: int = _LEAST_WEIGHT
+) -> Iterator[tuple[Merge, str]]:
+    """Each pair to merge, best first, with the token that it makes. `words` maps tokens to a weight."""
+    splits, weights = [list(tokens) for tokens in words], list(words.values())
     totals: Counter[Merge] = Counter()
     holders: dict[Merge, set[int]] = defaultdict(set)
 
     def count(word: int, sign: int) -> list[Merge]:
-        pairs = list(pairwise(cuts[word]))
+        pairs = list(pairwise(splits[word]))
         for pair in pairs:
             totals[pair] += sign * weights[word]
             holders[pair].add(word)
         return pairs
 
-    changed = {pair for word in range(len(cuts)) for pair in count(word, 1)}
+    changed = {pair for word in range(len(splits)) for pair in count(word, 1)}
     waiting: list[tuple[int, Merge]] = []
     while True:
         for pair in changed:
-            if totals[pair] >= _LEAST_WEIGHT:
+            if totals[pair] >= least_weight:
                 heapq.heappush(waiting, (-totals[pair], pair))
         changed = set()
         if not waiting:
@@ -89,5 +91,5 @@ def learn_merges(words: Mapping[tuple[str, ...], int], join: Join) -> Iterator[t
         yield pair, piece
         for word in holders.pop(pair):
             changed.update(count(word, -1))
-            cuts[word] = _joined(cuts[word], pair, piece)
+            splits[word] = _joined(splits[word], pair, piece)
             changed.update(count(word, 1))

@@ -49,7 +49,7 @@ def sentinel_ids(
 def with_markers(
     tokenizer: PreTrainedTokenizerBase, names: Iterable[str], model: PreTrainedModel | None = None
 ) -> PreTrainedTokenizerBase:
-    """`tokenizer` if it has all of `names`, or else a copy that has. A `model` gets rows for the new ones."""
+    """`tokenizer` if it has all of `names`, or else a copy that has. A `model` gets the new embeddings."""
     missing = [name for name in dict.fromkeys(names) if marker_id(tokenizer, name) is None]
     if not missing:
         return tokenizer

@@ -80,9 +80,17 @@ def _ids_in(other: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerBase) 
 def trim_vocabulary(
     model: ModelSource, tokenizer: TokenizerSource | None, texts: Iterable[Any]
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Copies of `model` and `tokenizer` with only the tokens of `texts`, special ones and single characters.
+    """Make copies of a model and its tokenizer without the tokens that a corpus does not use.
 
-    `texts` is read once: a string, strings, pairs or a dataset. Put any prefix of the model's among them.
+    Special tokens, added tokens and single characters are kept, so any word can still be spelled.
+
+    Args:
+        model: A loaded model, or its Hub name or folder. It is not changed.
+        tokenizer: Its tokenizer, or None to load the model's own.
+        texts: A string, a list of strings, pairs of strings, or a dataset. Include the model's prefix.
+
+    Returns:
+        The trimmed model and its tokenizer. Tokens have new ids, but `texts` are split as before.
     """
     model, full = load_any_model(model, tokenizer)
     if rows_in_use(model, full) < len(full):  # the tokenizer was extended without it
@@ -100,7 +108,7 @@ def trim_vocabulary(
     )
 
     kept, rows = _ids_in(full, small), len(model.get_input_embeddings().weight)
-    # bart-large-cnn has no row for its mask, nor M2M100 for the pieces that are only steps to longer ones.
+    # bart-large-cnn has no mask embedding, and M2M100 has none for tokens that only lead to longer ones.
     chosen = torch.tensor([index if index < rows else full.unk_token_id for index in kept])
     tensors = [tensor.index_select(axis, chosen.to(tensor.device)) for tensor, axis in token_tensors(model)]
     trimmed = _with_tensors(model, tensors, {old: new for new, old in enumerate(kept)})
@@ -142,9 +150,16 @@ def restore_vocabulary(
     tokenizer: TokenizerSource | None = None,
     full_tokenizer: TokenizerSource | None = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Copies of a trimmed `model` and its tokenizer that have all the tokens of `full` again, at their ids.
+    """Make copies of a trimmed model and its tokenizer that have all the original tokens again.
 
-    Tokens that were trimmed away get their rows from `full`. All other weights are those of `model`.
+    Args:
+        model: The trimmed model, loaded or as a folder. Its weights are used for everything that it has.
+        full: The model that it was trimmed from. It gives the embeddings of the tokens that were removed.
+        tokenizer: The trimmed tokenizer, if it is not in the folder of `model`.
+        full_tokenizer: The original tokenizer, if it is not in the folder of `full`.
+
+    Returns:
+        The model and its tokenizer. The original tokens have their old ids, and new tokens follow them.
     """
     (model, small), (full, stock) = load_any_model(model, tokenizer), load_any_model(full, full_tokenizer)
     _check_related(model, full)

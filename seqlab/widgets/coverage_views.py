@@ -27,7 +27,7 @@ from .chips import Chip, chip_line, legend, tint
 def rates(reports: Mapping[str, Coverage]) -> Html:
     """The headline figures."""
     each = [
-        report._figures() | {"characters damaged": f"{len(report.characters):,}"}
+        report.figures() | {"characters damaged": f"{len(report.characters):,}"}
         for report in reports.values()
     ]
     lines, *names = each[0]
