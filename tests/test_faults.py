@@ -204,7 +204,9 @@ def test_then_comes_gradient_checkpointing_and_then_a_clear_error(folders, tmp_p
     assert_alike(tight, roomy)
     assert sl.load_run(tight.folder).settings["gradient_checkpointing"]
     assert not model.encoder.block[0].gradient_checkpointing
-    message = r"single row of \d+ tokens \(line \d+\), even with gradient checkpointing. Lower the task's"
+    message = (
+        r"single sequence of \d+ tokens \(line \d+\), even with gradient checkpointing. Lower the task's"
+    )
     with limit_memory(model, lambda rows: not model.training), pytest.raises(sl.InputError, match=message):
         sl.train(task, tmp_path / "none", **call)
 

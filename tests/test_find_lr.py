@@ -102,7 +102,7 @@ def test_a_trained_task_is_swept_from_its_initial_weights_and_stays_trained(task
 @pytest.mark.parametrize(
     ("losses", "suggestion", "words"),
     [
-        ([4, 4, 2, float("nan")], 2e-3, "fell from 4 to 2, at a rate of 0.01"),
+        ([4, 4, 2, float("nan")], 2e-3, "fell from 4 to 2, at lr=0.01"),
         ([4, 3, 2, 1], 2e-2, "still falling"),
         ([4, 3.999, 5, 9], None, "never fell"),
     ],

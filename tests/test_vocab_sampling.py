@@ -71,9 +71,11 @@ def test_a_tokenizer_with_one_way_to_split_is_refused(make):
 
 
 def test_auto_learns_the_subwords_that_are_frequent(tiny_folder):
-    texts = ["ɓɔŋɛ ɗɨʃʉ"] * LEAST_USES + ["ʒɣʔɲ ɓɔŋɛ"] * (LEAST_USES - 1)
-    tokenizer = sl.extend_tokenizer(tiny_folder("t5"), texts, subwords="auto")
-    assert tokenizer.tokenize("ɓɔŋɛ ɗɨʃʉ ʒɣʔɲ") == ["▁ɓɔŋɛ", "▁ɗɨʃʉ", *"▁ʒɣʔɲ"]
+    texts = ["ɓɔŋɛ ɗɨʃʉ"] * LEAST_USES
+    often, rarely = (
+        sl.extend_tokenizer(tiny_folder("t5"), each, subwords="auto") for each in (texts, texts[1:])
+    )
+    assert often.tokenize(texts[0]) == ["▁ɓɔŋɛ", "▁ɗɨʃʉ"] and rarely.tokenize(texts[0]) == [*"▁ɓɔŋɛ▁ɗɨʃʉ"]
     assert len(sl.extend_tokenizer(hf.ByT5Tokenizer(), texts, subwords="auto")) == len(hf.ByT5Tokenizer())
     with pytest.raises(InputError, match="or \"auto\", not 'many'"):
         sl.extend_tokenizer(tiny_folder("t5"), texts, subwords="many")

@@ -239,10 +239,10 @@ def test_running_out_of_memory_shows_the_remedy_and_a_retry_works(new_task, tmp_
     panel.start()
     with pytest.raises(torch.OutOfMemoryError):
         panel.wait()
-    assert "The memory ran out for a single row" in shown(panel)
+    assert "The memory ran out for a single sequence" in shown(panel)
     hook.remove()
     named(panel, "Tokens a pass").value = "64"
-    assert "The memory ran out for a single row" in shown(panel)
+    assert "The memory ran out for a single sequence" in shown(panel)
     named(panel, "Start").click()
     assert panel.wait().settings["micro_batch_tokens"] == 64
     assert "Error" not in shown(panel)

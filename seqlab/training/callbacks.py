@@ -55,7 +55,7 @@ Progress: TypeAlias = Callable[[dict[str, Any]], object]
 
 @contextmanager
 def guarded(progress: Progress | None, stop: threading.Event) -> Iterator[Progress]:
-    """`progress`, whose error sets `stop` and waits for the end of the block."""
+    """Wraps `progress`. An error in it sets `stop`, and is raised at the end of the block."""
     errors: list[Exception] = []
 
     def call(row: dict[str, Any]) -> None:

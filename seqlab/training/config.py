@@ -97,7 +97,7 @@ class TrainConfig:
     label_smoothing: float | None = _share("default: 0")
     dropout: float | None = _share("dropout rate during this run (default: the model's own)")
     batch_tokens: int | None = _count(
-        None, "real tokens in an update", label="Tokens an update", shapes_update=True
+        None, "tokens in an update, without padding", label="Tokens an update", shapes_update=True
     )
     micro_batch_tokens: int | None = _count(
         None,
@@ -110,7 +110,11 @@ class TrainConfig:
         ["auto", "fp32", "bf16", "fp16"], label="Precision", may_change=True, shapes_update=True
     )
     gradient_checkpointing: bool | None = _option(
-        None, "trade time for memory", bool, may_change=True, shapes_update=True
+        None,
+        "compute activations again to save memory, which is slower",
+        bool,
+        may_change=True,
+        shapes_update=True,
     )
     compile: bool | str = _option(
         "auto", "replay CUDA graphs, and compile layers in long runs", bool, _check_compile, may_change=True
@@ -125,7 +129,7 @@ class TrainConfig:
     devices: int | None = _count(
         None, "GPUs of this machine to train on, or CPU processes (default: 1)", stored=False
     )
-    fsdp: bool = _option(False, "give each process only a slice of the model", bool, may_change=True)
+    fsdp: bool = _option(False, "shard the model between the processes", bool, may_change=True)
     report_to: Any = _option(
         None,
         "trackers, such as tensorboard, separated by commas",
@@ -140,7 +144,9 @@ class TrainConfig:
     eval_every: int | None = _count(
         None, "updates between validations", label="Validate every", may_change=True
     )
-    patience: int | None = _count(None, "stop after this many validations with no gain", may_change=True)
+    patience: int | None = _count(
+        None, "stop after this many validations without improvement", may_change=True
+    )
     average: int | None = _count(None, "average the weights of this many validations, if that scores better")
 
     def __post_init__(self) -> None:
@@ -167,4 +173,6 @@ def _check(config: TrainConfig) -> None:
     if config.steps and config.epochs:
         raise InputError("Give steps= or epochs=, not both.")
     if callable(config.schedule) and (config.lr is not None or config.warmup is not None):
-        raise InputError("A schedule given as a function sets the rate itself. Leave out lr= and warmup=.")
+        raise InputError(
+            "A schedule given as a function sets the learning rate itself. Leave out lr= and warmup=."
+        )

@@ -31,12 +31,15 @@ from .task import Task, require_task
 # %% ../../nbs/training/estimate.ipynb #c0e59462
 @dataclass(frozen=True, repr=False)
 class Estimate:
-    """The peak bytes of a run, beside what Python and its libraries already take.
+    """The most memory and disk that a run needs, in addition to what Python and its libraries take.
 
-    device: on each GPU. On a CPU, the memory of each process.
-    host: in the machine's memory. Pages of the model's file are not counted, as the system can drop them.
-    disk: in the run's folder.
-    problems: for each thing that does not fit this machine, a sentence that names the options that would.
+    Attributes:
+        device: Bytes on each GPU. On a CPU, the bytes of each process.
+        host: Bytes of the machine's memory. The mapped file of the model is not counted.
+        disk: Bytes in the run's folder.
+        on_cpu: Whether the run would train on a CPU.
+        problems: A sentence for each thing that does not fit, which names options that would fit.
+        is_impossible: Whether `train` would refuse the run.
     """
 
     device: int
@@ -48,11 +51,11 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        """Whether this machine has the room."""
+        """Whether this machine has enough memory and disk."""
         return not self.problems
 
     def figures(self) -> dict[str, str]:
-        """The sizes as text, by what they are of."""
+        """The sizes as text, by their labels."""
         memory = (
             {"memory": self.host} if self.on_cpu else {"GPU memory": self.device, "host memory": self.host}
         )
@@ -108,7 +111,7 @@ def _advice(task: Task, settings: Settings, choices: Iterator[dict[str, Any]], o
         else "No option makes it fit: choose a smaller model."
     )
 
-
+# %% ../../nbs/training/estimate.ipynb #25dc4e35
 def _memory_room() -> int:
     device = hardware()
     if device.kind == "cuda":
@@ -126,7 +129,7 @@ def _disk_room(folder: Path) -> int:
     return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free + own
 
 
-def _judged(task: Task, settings: Settings, folder: Path | None) -> Estimate:
+def _compared_with_machine(task: Task, settings: Settings, folder: Path | None) -> Estimate:
     device, problems = hardware(), []
     need: Needs = needs(task, settings, device)
     memory, disk = _memory_room(), _disk_room(folder) if folder else need.disk
@@ -151,7 +154,7 @@ def _judged(task: Task, settings: Settings, folder: Path | None) -> Estimate:
 
 def require_room(task: Task, settings: Settings, folder: Path) -> Estimate:
     """The estimate for a run that is about to start. Refuses one that cannot fit, and warns if it may not."""
-    found = _judged(task, settings, folder)
+    found = _compared_with_machine(task, settings, folder)
     if found.is_impossible:
         raise InputError(" ".join(["This run cannot fit.", *found.problems]))
     if found.problems:
@@ -162,20 +165,26 @@ def require_room(task: Task, settings: Settings, folder: Path) -> Estimate:
 def estimate_for(task: Task, config: TrainConfig, folder: str | os.PathLike[str] | None = None) -> Estimate:
     """`estimate`, for a front end that has a config."""
     # Default learning rates are derived from the weights, which must not be read.
-    unrated = replace(config, lr=1.0, warmup=None, schedule="constant", scale_embeddings=False)
+    without_lr = replace(config, lr=1.0, warmup=None, schedule="constant", scale_embeddings=False)
     with on_initial_model(task):
-        settings = resolve(task, unrated)
+        settings = resolve(task, without_lr)
         settings = replace(settings, fsdp=settings.fsdp or (config.fsdp and (config.devices or 1) > 1))
-        return _judged(task, settings, None if folder is None else Path(folder).expanduser().absolute())
+        return _compared_with_machine(
+            task, settings, None if folder is None else Path(folder).expanduser().absolute()
+        )
 
 
 def estimate(task: Task, folder: str | os.PathLike[str] | None = None, **options: Any) -> Estimate:
-    """How much memory and disk `sl.train(task, folder, **options)` would take. No weights are loaded.
+    """Estimate the memory and disk that `sl.train` would need, without loading any weights.
 
-    folder: where the run would go. With it, the estimate also says whether that disk has the room.
-    options: those of `sl.train`, such as `lora=16, quantize="4bit"`.
+    Args:
+        task: The task to train.
+        folder: Where the run would go. With it, the estimate also checks the free space on that disk.
+        **options: Options of `sl.train`, such as `lora=16, quantize="4bit"`.
 
-    The result has `device`, `host` and `disk` in bytes, `fits`, and `problems`, which name options that fit.
+    Returns:
+        An `Estimate`, with `device`, `host` and `disk` in bytes. If `fits` is false, its `problems` name
+        options that would fit.
     """
     require_task("estimate", task)
     for name in options.keys() - OPTIONS.keys() - {"progress"}:

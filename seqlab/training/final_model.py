@@ -97,7 +97,7 @@ def choose_final_model(train_step: TrainStep, recorder: Recorder, status: str, s
             return "stopped"
         with _restoring_generation(model):
             final = {"after": step, "updates": choice.steps, "generation": _tune_generation(train_step)}
-            recorder.save_model(choice.metrics, choice.outputs, final=final)
+            recorder.save_final_model(choice.metrics, choice.outputs, final=final)
     finally:
         load_weights(checkpoints_in(run.folder / "checkpoints")[0], model)
     return status

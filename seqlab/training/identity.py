@@ -64,7 +64,7 @@ INITIAL, FROZEN, CONFIG = "initial weights", "frozen weights", "config"
 
 
 def describe_model(task: Task, *, lora: bool = False) -> dict[str, Any]:
-    """The task's model and tokenizer, as a run stores them. Under `lora`, no weight is apart as frozen."""
+    """The task's model and tokenizer, as a run stores them. With `lora`, no weight counts as frozen."""
     model = task.model
     shapes = [(name, *tensor.shape) for name, tensor in changing_tensors(model).items()]
     pieces = tokens_of(task.tokenizer, range(len(task.tokenizer)))

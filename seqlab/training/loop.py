@@ -72,7 +72,7 @@ def _report_bad_update(run: Run) -> None:
 
 # %% ../../nbs/training/loop.ipynb #5ad66519
 class _Update(NamedTuple):
-    """An update that has been given to the device."""
+    """An update that has been queued on the device."""
 
     state: TrainState  # once it is done
     batch: Batch
@@ -80,7 +80,7 @@ class _Update(NamedTuple):
     started: float
     metrics: Callable[[], dict[str, float]]
 
-
+# %% ../../nbs/training/loop.ipynb #8b8bbfec
 class _Loop:
     """Trains until the run ends. Up to `lead` updates may be unread when the next one starts."""
 
@@ -293,33 +293,54 @@ def train(
     average: int | None = None,
     progress: Progress | None = None,
 ) -> Run:
-    """Train `task` into `folder`, or resume the run that is there. An interrupt stops it cleanly.
+    """Train a task into a folder, or resume the run that is there. An interrupt stops it with a checkpoint.
 
-    steps, epochs: how long to train; three epochs if neither is given.
-    lr: the peak rate; by default derived from the size of the weights.
-    schedule: a name, the result of `sl.schedule`, or any function from step (counted from 0) to rate.
-    warmup: steps, or a ratio of the run; a tenth by default.
-    optimizer: "adamw", "adamw-8bit", "adafactor", "rms-adamw", or a function of parameter groups and `lr=`.
-    groups: by name pattern, a peak `lr` and `weight_decay` of their own: `{"encoder.*": {"lr": 1e-4}}`.
-    scale_embeddings: whether large token tables get a rate to match; by default for adamw and adafactor.
-    batch_tokens: real tokens in an update, over all sides and processes; by default 512 to 4,096.
-    micro_batch_tokens: padded tokens in one forward pass. It is lowered if the memory runs out.
-    precision: "auto", "fp32", "bf16" or "fp16".
-    compile: True replays CUDA graphs, and compiles the layers in a long run. "auto" is off for now.
-    lora: True, a rank or a `peft.LoraConfig`, to train adapters and new tokens' rows alone.
-    quantize: "4bit" holds the frozen weights of a LoRA run in 4 bits (QLoRA), through bitsandbytes.
-    merge: whether a LoRA run ends by merging its adapter into a whole model, for plain transformers.
-    devices: how many GPUs of this machine to train on, or how many CPU processes if it has none.
-    fsdp: whether several processes each hold only a slice of the model, instead of a copy.
-    report_to: a tracker that Accelerate knows, such as "tensorboard", or a list of them.
-    save_every, checkpoint_minutes: updates, and minutes, between checkpoints. One is also taken after the
-        first minute of a longer run, and at the end.
-    keep_checkpoints: how many of the newest checkpoints are kept.
-    eval_every: updates between validations; by default a quarter of the run, from 10 to 1,000.
-    patience: stop after this many validations in a row that do not improve.
-    dropout: the dropout rate during this run. By default the model keeps its own.
-    average: average the weights of this many validations, and keep the result if it validates better.
-    progress: called with each update's row of the history, before the next update starts.
+    An option that is None takes its value from `task.training_defaults`, or else as described here.
+
+    Args:
+        task: What to train, such as `sl.Translation(...)`.
+        folder: Where the run keeps its logs, checkpoints and model.
+        steps: How many updates to make.
+        epochs: How many passes to make over the corpus, instead of `steps`. The default is 3.
+        lr: The peak learning rate. By default it is derived from the size of the weights.
+        schedule: A name, the result of `sl.schedule`, or a function from the step (from 0) to the rate.
+        warmup: A number of steps, or a share of the run. The default is 0.1.
+        optimizer: "adamw", "adamw-8bit", "adafactor", "rms-adamw", or a function of parameter groups and
+            `lr=` that returns an optimizer.
+        weight_decay: The weight decay of the matrices. The default is 0.
+        groups: A peak `lr` or `weight_decay` for the parameters that match a pattern, as in
+            `{"encoder.*": {"lr": 1e-4}}`.
+        scale_embeddings: Whether embeddings that are much larger than the other weights get a higher
+            learning rate. By default they do with AdamW and Adafactor.
+        clip_norm: The largest gradient norm. 0 or None turns clipping off.
+        label_smoothing: From 0 to 1. The default is 0.
+        dropout: The dropout rate during this run. By default the model keeps its own.
+        batch_tokens: Tokens in an update, without padding, over all sides and processes. By default 512 to
+            4,096, depending on the corpus.
+        micro_batch_tokens: Tokens in one forward pass, with padding. It is lowered if the memory runs out.
+        precision: "auto", "fp32", "bf16" or "fp16".
+        gradient_checkpointing: Whether to compute activations again in the backward pass, to save memory.
+        compile: True uses CUDA graphs, and compiles the layers in a long run. "auto" is off for now.
+        lora: True, a rank or a `peft.LoraConfig`, to train only adapters and the new tokens' embeddings.
+        quantize: "4bit" holds the frozen weights of a LoRA run in 4 bits (QLoRA), through bitsandbytes.
+        merge: Whether a LoRA run ends by merging its adapter into a whole model.
+        devices: How many GPUs of this machine to train on, or how many CPU processes if it has none.
+        fsdp: Whether to shard the model between the processes, instead of giving each a copy.
+        report_to: A tracker that Accelerate knows, such as "tensorboard", or a list of them.
+        seed: The seed for the order of the examples, for masks and for dropout.
+        save_every: Updates between checkpoints.
+        checkpoint_minutes: Minutes between checkpoints. One is also saved after the first minute of a
+            longer run, and one at the end.
+        keep_checkpoints: How many of the newest checkpoints to keep.
+        eval_every: Updates between validations. By default a quarter of the run, from 10 to 1,000 updates,
+            and fewer with `average`.
+        patience: Stop after this many validations in a row without improvement.
+        average: At the end, average the weights of this many best validations, and of this many latest
+            ones. An average is saved only if it validates better than the best single model.
+        progress: A function that gets each update's row of the history, before the next update starts.
+
+    Returns:
+        The `Run`. Its `model_dir` holds the best model by validation, or else the last one.
     """
     options = {name: value for name, value in locals().items() if name not in ("task", "folder", "progress")}
     config = TrainConfig(**options)

@@ -23,7 +23,7 @@ Sums: TypeAlias = dict[tuple[str, str], tuple[float, int]]  # a total and its co
 
 
 class MetricAccumulator:
-    """The sums of one batch: by the name of each loss, and of the first loss by group of rows."""
+    """The sums of one batch: by the name of each loss, and of the first loss by group of sequences."""
 
     def __init__(self, batch: Batch, counts: Mapping[str, Ints], device: torch.device) -> None:
         self._counts, self._batch_groups = counts, batch.groups
@@ -31,7 +31,10 @@ class MetricAccumulator:
         self.values = torch.zeros(3 * len(counts) + len(self._groups), device=device)
 
     def add(self, part: Batch, summary: Tensor, by_row: Tensor) -> None:
-        """`summary` is [losses, 3]: the total, the correct predictions, and 1 if the pass had this loss."""
+        """Add one pass. `by_row` [sequences] is its first loss for each sequence.
+
+        `summary` [losses, 3] has each total, the correct predictions, and 1 if the pass had this loss.
+        """
         self.values[: summary.numel()] += summary.flatten()
         if part.groups is not None:
             places = to_device(

@@ -49,7 +49,7 @@ def _trained(task: Task, settings: Settings) -> int:
 
 
 def _frozen_bytes(model: PreTrainedModel, settings: Settings, *, in_place: bool) -> float:
-    """Of a LoRA run. With `in_place`, weights that already have the run's type are used where they lie."""
+    """Of a LoRA run. With `in_place`, weights that already have the run's type are not copied."""
     dtype, quantizes = DTYPES[settings.precision], settings.quantize and not is_quantized(model)
     small = {layer.weight for _, layer in quantizable(model)} if quantizes else set()
 
@@ -102,7 +102,7 @@ def _width(block: Any, config: Any) -> int:
     plain = (each for each in block.parameters() if each.ndim > 1 and not is_packed(each))
     return sum(quantized) + sum(sum(each.shape[-2:]) * (experts if each.ndim > 2 else 1) for each in plain)
 
-
+# %% ../../nbs/training/needs.ipynb #9bede815
 def _activation_bytes(task: Task, settings: Settings, batch: Batch, device: Hardware) -> float:
     model, itemsize = task.model, DTYPES[settings.precision].itemsize
     config, table = model.config.get_text_config(), model.get_input_embeddings().weight
@@ -140,7 +140,7 @@ _OPERATIONS_IN_TWO_MINUTES = {"cpu": 120 * 2e11, "cuda": 120 * 3e13}
 def _disk_bytes(
     task: Task, settings: Settings, device: Hardware, checkpoint: float, trained: int
 ) -> tuple[float, float]:
-    """The least room with which the run can end, and the most that it takes."""
+    """The least disk space with which the run can end, and the most that it takes."""
     model, steps = task.model, settings.steps
     weights, merged = model.num_parameters(), model.num_parameters() * stored_dtype(model).itemsize
     saved = 4 * (trained if settings.lora else weights)
@@ -160,9 +160,9 @@ def _disk_bytes(
     least_copies, most_copies = (min(validations, each) for each in (count, 2 * count + (count > 1)))
     return checkpoint + at_the_end + 4 * trained * least_copies, most + 4 * trained * most_copies
 
-
+# %% ../../nbs/training/needs.ipynb #5ac488c9
 class Needs(NamedTuple):
-    """Bytes at their peak, beside what Python and its libraries already take."""
+    """Bytes at their peak, in addition to what Python and its libraries already take."""
 
     device: int
     host: int
@@ -185,13 +185,13 @@ def needs(task: Task, settings: Settings, device: Hardware) -> Needs:
     if settings.lora:
         weights = _frozen_bytes(model, settings, in_place=is_there and not settings.fsdp) + 4 * trained
         weights += model.get_memory_footprint() if is_there and not on_cpu else 0
-        # peft copies a table to put the new embeddings into it, and the copy gets a gradient.
+        # peft copies the embedding matrix to put the new embeddings into it, and the copy gets a gradient.
         extra = 4 * itemsize * table * bool(new_ids(task))
     else:
         weights = 4 * total
         extra = 2 * (total - table) * (itemsize == 2)  # autocast's copies, which the backward pass needs
     fixed = weights + 4 * trained + state
-    if settings.fsdp:  # a slice of everything, and the tables and one block whole, with their gradients
+    if settings.fsdp:  # a shard of everything, and the embeddings and one block whole, with their gradients
         fixed, extra = (
             fixed / ranks,
             8 * (table + block) + extra / ranks,

@@ -29,11 +29,11 @@ from .task import Inputs, Task, label_shift
 
 # %% ../../nbs/training/objective.ipynb #9de7d65c
 def unwrapped(layer: Any) -> Any:
-    """Where LoRA trains some embeddings of a layer, peft's wrapper gives the whole table as its `weight`."""
+    """Where LoRA trains some embeddings of a layer, peft's wrapper gives the whole matrix as its `weight`."""
     return layer.original_module if hasattr(layer, "token_adapter") else layer
 
 
-class _Diversion:
+class _HiddenStateCapture:
     """A hook for the output layer. While `hidden` is a list, the layer's input goes there."""
 
     hidden: list[Tensor] | None = None
@@ -46,7 +46,7 @@ class _Diversion:
 
 # %% ../../nbs/training/objective.ipynb #777b28a5
 class _Positions:
-    """A `forward` for the table of positions of one stack."""
+    """A `forward` for the position embeddings of the encoder or the decoder."""
 
     def __init__(self, table: nn.Module, role: str) -> None:
         self.table, self.role, self.ids = table, role, torch.empty(0)
@@ -77,12 +77,45 @@ def _tied_lookups(model: Any) -> list[nn.Embedding]:
     lookups = (each for each in model.modules() if isinstance(each, nn.Embedding))
     return [each for each in lookups if each.weight is table and not each.sparse]
 
+# %% ../../nbs/training/objective.ipynb #ae46d2cc
+def _attention_arguments(
+    model: Any, kind: str | None, tables: list[_Positions], batch: Collated, inputs: Inputs
+) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    if kind == attention.VARLEN:
+        source = batch.index["source_edges"]
+        arguments["edges"] = attention.Edges(source, batch.index.get("target_edges", source), batch.longest)
+        for each in tables:
+            each.ids = batch.index[f"{each.role}_positions"]
+        if not tables:
+            arguments["position_ids"] = batch.index["source_positions"]
+    elif kind == attention.PACKED:
+        arguments["same_example"] = attention.same_example(inputs["position_ids"])
+    elif batch.is_packed and "position_ids" in inputs and uses_flash(model):
+        arguments |= isolating_arguments(model, inputs["position_ids"])
+    if kind in (attention.VARLEN, attention.PACKED):
+        # Without a mask, transformers would read the positions back to look for packed examples.
+        arguments["attention_mask"] = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+    return arguments
+
+# %% ../../nbs/training/objective.ipynb #9178e8ea
+def _models_own_loss(outputs: Any, labels: Tensor, smoothing: float) -> Loss:
+    """The summed loss of `outputs` for `labels` [batch, length]."""
+    logits = outputs.get("logits", outputs[0 if outputs.loss is None else 1])  # BERT's have another name
+    loss = loss_from_logits(logits, labels, smoothing)
+    if outputs.loss is None:
+        return loss
+    total = outputs.loss * (labels != NO_LOSS).sum()
+    if smoothing:
+        total = total + loss.total - loss_from_logits(logits, labels).total
+    return loss._replace(total=total)
+
 # %% ../../nbs/training/objective.ipynb #a0bb6054
 class Objective(nn.Module):
     """Maps a collated batch to the task's named losses. Labels are smoothed only in training.
 
-    low_memory: whether the output layer is left to `loss_from_hidden`.
-    in_place: whether that adds straight to the layer's gradient.
+    low_memory: whether the output layer is computed by `loss_from_hidden`.
+    in_place: whether that adds directly to the layer's gradient.
     """
 
     def __init__(
@@ -98,7 +131,7 @@ class Objective(nn.Module):
         self.task, self.model = task, task.model
         self.precision, self.smoothing, self.low_memory = precision, smoothing, low_memory
         self.cpu_shortcuts = True  # they redirect torch's functions, which a compiled layer cannot follow
-        self._gradient, self._diversion = TableGradient() if in_place else None, _Diversion()
+        self._gradient, self._capture = TableGradient() if in_place else None, _HiddenStateCapture()
         self._configs, self._tables = attention.configs_of(self.model), _position_tables(self.model)
         self._lookups = _tied_lookups(self.model) if low_memory else []
         self._scale, self._cap = logit_scale_and_cap(self.model.config)
@@ -127,13 +160,13 @@ class Objective(nn.Module):
                 stack.enter_context(attention.using_attention(self._configs, self._attention))
             if self.low_memory:
                 stack.enter_context(
-                    self.model.get_output_embeddings().register_forward_pre_hook(self._diversion)
+                    self.model.get_output_embeddings().register_forward_pre_hook(self._capture)
                 )
             yield
 
     def forward(self, batch: Collated) -> dict[str, Loss]:
         device = batch.tensors[0].device
-        # A CUDA graph must cast the weights anew at each replay.
+        # A CUDA graph must cast the weights again at each replay.
         with autocast(device, self.precision, cache=batch.layout == EXACT):
             return self.task.losses(dict(batch.inputs), partial(self._token_loss, batch))
 
@@ -149,35 +182,18 @@ class Objective(nn.Module):
                 labels = stack.enter_context(only_labelled_positions(self.model, labels))
             return loss(batch, inputs, labels)
 
-    def _arguments(self, batch: Collated, inputs: Inputs) -> dict[str, Any]:
-        """`inputs`, with what the model's attention needs to keep the examples apart."""
-        arguments: dict[str, Any] = dict(inputs)
-        if self._attention == attention.VARLEN:
-            source = batch.index["source_edges"]
-            arguments["edges"] = attention.Edges(
-                source, batch.index.get("target_edges", source), batch.longest
-            )
-            for each in self._tables:
-                each.ids = batch.index[f"{each.role}_positions"]
-            if not self._tables:
-                arguments["position_ids"] = batch.index["source_positions"]
-        elif self._attention == attention.PACKED:
-            arguments["same_example"] = attention.same_example(inputs["position_ids"])
-        elif batch.is_packed and "position_ids" in inputs and uses_flash(self.model):
-            arguments |= isolating_arguments(self.model, inputs["position_ids"])
-        if self._attention in (attention.VARLEN, attention.PACKED):
-            # Without a mask, transformers would read the positions back to look for packed examples.
-            arguments["attention_mask"] = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
-        return arguments | self._no_cache
+    def _run_model(self, batch: Collated, inputs: Inputs) -> Any:
+        isolating = _attention_arguments(self.model, self._attention, self._tables, batch, inputs)
+        return self.model(**inputs | isolating | self._no_cache)
 
     def _low_memory_loss(self, batch: Collated, inputs: Inputs, labels: Tensor) -> tuple[Loss, Any]:
         unlabelled = {name: value for name, value in inputs.items() if name != "labels"}
-        self._diversion.hidden = []
+        self._capture.hidden = []
         try:
-            outputs = self.model(**self._arguments(batch, unlabelled))
-            (hidden,) = self._diversion.hidden
+            outputs = self._run_model(batch, unlabelled)
+            (hidden,) = self._capture.hidden
         finally:
-            self._diversion.hidden = None
+            self._capture.hidden = None
         layer, is_apart = self.model.get_output_embeddings(), hasattr(self.model, "final_logits_bias")
         bias = self.model.final_logits_bias[0] if is_apart else unwrapped(layer).bias
         index = (
@@ -190,14 +206,5 @@ class Objective(nn.Module):
         ), outputs
 
     def _own_loss(self, batch: Collated, inputs: Inputs, labels: Tensor) -> tuple[Loss, Any]:
-        outputs = self.model(**self._arguments(batch, inputs))
-        logits = outputs.get("logits", outputs[0 if outputs.loss is None else 1])  # BERT's have another name
-        smoothing = self.smoothing * self.training
-        loss = loss_from_logits(logits, labels, smoothing)
-        if outputs.loss is None:
-            return loss, outputs
-        # The model's own loss may hold more than cross-entropy, such as a router's terms.
-        total = outputs.loss * (labels != NO_LOSS).sum()
-        if smoothing:
-            total = total + loss.total - loss_from_logits(logits, labels).total
-        return loss._replace(total=total), outputs
+        outputs = self._run_model(batch, inputs)
+        return _models_own_loss(outputs, labels, self.smoothing * self.training), outputs

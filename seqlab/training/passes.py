@@ -26,7 +26,7 @@ from .probes import Fingerprint
 def weighted_losses(
     objective: Objective, names: list[str], batch: Collated, weights: Tensor
 ) -> tuple[Any, Outputs]:
-    """The sum of the losses called `names` times their `weights`; their summary; and the first one by row."""
+    """The losses in `names` summed with `weights` [losses], and the outputs for `MetricAccumulator`."""
     losses = objective(batch)
     total = sum(loss.total * weights[names.index(name)] for name, loss in losses.items())
     one = weights.new_ones(())
@@ -37,7 +37,7 @@ def weighted_losses(
     first = next(losses[name] for name in names if name in losses)
     return total, (torch.stack(rows).view(-1, 3), first.by_row.detach().float())
 
-
+# %% ../../nbs/training/passes.ipynb #1ecc4d22
 class Passes:
     """Makes the passes of `objective`, whose losses have these `names`, in `layout`."""
 
@@ -60,7 +60,7 @@ class Passes:
     def fingerprint(
         self, run: Callable[[Collated, Tensor], Outputs], batch: Collated, *, keep: bool = False
     ) -> Fingerprint:
-        """What `run` makes of `batch`, from a fixed seed. The gradients must be zero, and are left so."""
+        """The loss and gradients of `run` with a fixed seed. Gradients must be zero, and stay so."""
         torch.manual_seed(0)
         try:
             summary, _ = run(batch, torch.ones(len(self.names), device=self._strategy.device))

@@ -48,7 +48,7 @@ def _upcast_in_place(model: PreTrainedModel) -> None:
     if model.dtype in (torch.float16, torch.bfloat16):
         notify(f"Converted the weights from {model.dtype} to float32, in which small updates are not lost.")
         upcast(model)
-    for weights in model.parameters():  # a fused optimizer takes no column of a larger tensor
+    for weights in model.parameters():  # a fused optimizer needs contiguous tensors
         weights.data = weights.data.contiguous()
 
 
@@ -71,7 +71,7 @@ def prepare(task: Task, settings: Settings, device: torch.device, *, sharded: bo
 
 @contextmanager
 def replaced_model(task: Task, model: PreTrainedModel) -> Iterator[None]:
-    """Within the block, `model` stands in for the task's own."""
+    """Within the block, `model` replaces the task's own."""
     original, task.model = task.model, model
     try:
         yield
@@ -96,7 +96,7 @@ def hand_back(task: Task, prepared: Prepared, settings: Settings) -> None:
 
 
 def mark_trained(task: Task) -> None:
-    """Note in the model's config that its new embeddings and its usage now mean something."""
+    """Record in the model's config that its new embeddings and its usage notes have been trained."""
     mark_rows_in_use(task.model, len(task.tokenizer))
     mark_usage_trained(task.model.config)
 
@@ -119,7 +119,7 @@ def take_weights(task: Task, settings: Settings, checkpoint: Path) -> None:
 
 @contextmanager
 def on_the_host(model: PreTrainedModel) -> Iterator[None]:
-    """Leave the devices to another model, or to other processes."""
+    """Within the block `model` is on the CPU, so that others can use its device."""
     device = model.device
     torch.nn.Module.to(model, "cpu")
     torch.cuda.empty_cache()

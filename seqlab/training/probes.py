@@ -46,17 +46,17 @@ def _shortened(task: Task, batch: Batch, labels: int) -> Batch:
     )
 
 
-def _magnifier() -> Callable[[nn.Module, tuple[Tensor]], tuple[Tensor]]:
-    """A hook for the output layer. Its first call settles the factor."""
+def _logit_scaler() -> Callable[[nn.Module, tuple[Tensor]], tuple[Tensor]]:
+    """A hook for the output layer. Its first call chooses the factor."""
     factors: list[Tensor] = []
 
-    def magnify(layer: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+    def scale_up(layer: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
         if not factors:
             logits = arguments[0].float() @ unwrapped(layer).weight[:256].float().T
             factors.append((_LOGIT_SIZE / logits.std().clamp(min=1e-3)).clamp(min=1))
         return (arguments[0] * factors[0],)
 
-    return magnify
+    return scale_up
 
 
 @torch.no_grad()
@@ -78,7 +78,7 @@ def _disagreement(task: Task, row: Batch, precision: str) -> str | None:
         with objective.prepared_for(collated):
             return sum(float(loss.total) / counts[name] for name, loss in objective(collated).items())
 
-    with layer.register_forward_pre_hook(_magnifier()):
+    with layer.register_forward_pre_hook(_logit_scaler()):
         own = mean_loss(low_memory=False)
         try:
             fast = mean_loss(low_memory=True)
@@ -104,7 +104,7 @@ def _narrowest_dtype(model: nn.Module) -> torch.dtype:
 
 
 def low_memory_loss_is_exact(task: Task, batch: Batch, precision: str = "fp32") -> bool:
-    """Whether the low-memory loss equals the model's own on a row of `batch`. Says so if not."""
+    """Whether the low-memory loss equals the model's own on part of `batch`. Notifies if not."""
     reasons: list[str | None] = []
     precision = precision if uses_flash(task.model) else precision_of(_narrowest_dtype(task.model))
 
@@ -128,7 +128,7 @@ _VALUES_COMPARED = 1024  # of each gradient
 
 
 class Fingerprint(NamedTuple):
-    """What a pass came to."""
+    """The loss of a pass, and a sample of its gradients."""
 
     loss: float
     gradient: Tensor  # evenly spaced values from each trainable tensor's
@@ -153,9 +153,9 @@ class Fingerprint(NamedTuple):
             return f"its gradient, of size {size:.3g}, is off by {gap:.3g}"
         return None
 
-
+# %% ../../nbs/training/probes.ipynb #7eaf9cd5
 def probe_rows(task: Task, batch: Batch) -> Batch:
-    """A little of `batch`, with more than one example if it has that many."""
+    """A small part of `batch`, with more than one example if it has that many."""
     return _shortened(task, batch.take(_by_length(batch)[:2]), 256)
 
 
@@ -179,7 +179,7 @@ def gpu_layouts(task: Task, batch: Batch, device: torch.device, precision: str) 
         label_shift=shift,
         positions_after_pad_id=family_of(config).positions == "after_pad_id",
     )
-    # An argument for each row, such as a next-sentence label, needs the rows.
+    # An argument for each sequence, such as a next-sentence label, rules out the flat layout.
     is_flat = (
         attention.has_flash(device, precision) and attention.takes_flat_rows(task.model) and not batch.per_row
     )

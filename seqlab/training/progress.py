@@ -21,15 +21,15 @@ from .task import Output
 
 # %% ../../nbs/training/progress.ipynb #4d2b015e
 def live_metrics(run: Run) -> dict[str, str]:
-    """Where `run` is, and how fast it goes."""
-    figures = {"updates": f"{run.step:,} of {run.settings['steps']:,}"}
+    """The progress, loss and speed of `run`, as text."""
+    metrics = {"updates": f"{run.step:,} of {run.settings['steps']:,}"}
     if recent := run.history_rows[-20:]:
         seconds = sum(row["seconds"] for row in recent)
         left = seconds / len(recent) * (run.settings["steps"] - run.step)
-        figures["training loss"] = f"{recent[-1]['loss']:.3f}"
-        figures["tokens a second"] = f"{sum(row['tokens'] for row in recent) / seconds:,.0f}"
-        figures["time left"] = tqdm.format_interval(left)
-    return figures
+        metrics["training loss"] = f"{recent[-1]['loss']:.3f}"
+        metrics["tokens a second"] = f"{sum(row['tokens'] for row in recent) / seconds:,.0f}"
+        metrics["time left"] = tqdm.format_interval(left)
+    return metrics
 
 # %% ../../nbs/training/progress.ipynb #61ca1df5
 class ProgressBar(Callback):
@@ -40,9 +40,9 @@ class ProgressBar(Callback):
         self._bar = tqdm(total=run.settings["steps"], initial=run.step, unit="update", mininterval=1)
 
     def on_update(self, run: Run, row: dict[str, Any]) -> None:
-        figures = live_metrics(run)
+        metrics = live_metrics(run)
         self._bar.set_postfix_str(
-            f"loss {figures['training loss']}, {figures['tokens a second']} tokens/s", False
+            f"loss {metrics['training loss']}, {metrics['tokens a second']} tokens/s", False
         )
         self._bar.update()
 
@@ -50,18 +50,18 @@ class ProgressBar(Callback):
         self._bar.set_postfix_str("validating")
 
     def on_validation(self, run: Run, row: dict[str, Any], outputs: Sequence[Output]) -> None:
-        figures = ", ".join(
+        metrics = ", ".join(
             f"{metric_label(name)} {as_text(value)}" for name, value in row.items() if name != "step"
         )
         self._bar.set_postfix_str("", False)
-        notify(f"Validation at update {row['step']:,}: {figures}")
+        notify(f"Validation at update {row['step']:,}: {metrics}")
 
     def on_end(self, run: Run) -> None:
         self._bar.close()
 
 # %% ../../nbs/training/progress.ipynb #1a64a9e0
 class LivePlot(Callback):
-    """Figures and curves in the cell's output."""
+    """Metrics and curves in the cell's output."""
 
     def on_start(self, run: Run) -> None:
         from IPython.display import display  # present wherever there is a notebook
@@ -72,7 +72,9 @@ class LivePlot(Callback):
 
     def _draw(self, run: Run, status: str) -> None:
         started = monotonic()
-        html = headline({"status": status} | live_metrics(run)) + run.plot().html("Loss and rate by update")
+        html = headline({"status": status} | live_metrics(run)) + run.plot().html(
+            "Loss and learning rate by update"
+        )
         self._output.update({"text/html": html, "text/plain": repr(run)}, raw=True)
         self._next_drawing = monotonic() + min(5.0, max(1.0, 30 * (monotonic() - started)))
 

@@ -29,7 +29,14 @@ SCHEDULE_OPTIONS: dict[str, dict[str, float]] = {
 # %% ../../nbs/training/schedules.ipynb #aad66f29
 @dataclass(frozen=True, repr=False)
 class Schedule:
-    """A function from the step, counted from 0, to the learning rate. `schedule` makes one."""
+    """A function from the step, counted from 0, to the learning rate. `sl.schedule` makes one.
+
+    Attributes:
+        name: The shape of the curve.
+        lr: The peak learning rate.
+        steps: The length of the run, if it was given.
+        warmup: The number of warm-up steps.
+    """
 
     name: str
     lr: float
@@ -44,7 +51,7 @@ class Schedule:
 
     def __call__(self, step: int) -> float:
         if step < 0:
-            raise InputError(f"Steps count from 0, so there is no rate for step {step}.")
+            raise InputError(f"Steps count from 0, so there is no learning rate for step {step}.")
         return _SHAPES[self.name](self, step, **self.options)
 
     def __repr__(self) -> str:
@@ -162,7 +169,19 @@ def _checked_options(name: str, given: dict[str, float | None]) -> dict[str, flo
 def schedule(
     name: str, *, lr: float, steps: int | None = None, warmup: float = 0, **options: float | None
 ) -> Schedule:
-    """The schedule called `name`, peaking at `lr`. `warmup` is a number of steps, or a ratio of `steps`."""
+    """Make a learning-rate schedule, to give to `sl.train` as `schedule=`.
+
+    Args:
+        name: "constant", "constant-warmup", "t5", "cosine", "square-root", "linear" or "wsd".
+        lr: The peak learning rate.
+        steps: The length of the run. "cosine", "linear" and "wsd" need it.
+        warmup: A number of steps, or a share of `steps` such as 0.1.
+        **options: `lr_end` for "cosine", "linear" and "wsd"; `num_cycles` for "cosine"; `decay` for "wsd";
+            and `num_plateau_steps`, `lr_plateau` and `power` for "square-root".
+
+    Returns:
+        A `Schedule`. Call it with a step, counted from 0, to get the learning rate.
+    """
     if not isinstance(name, str) or name not in SCHEDULE_OPTIONS:
         raise unknown_name("schedule", name, SCHEDULE_OPTIONS)
     lr = _number("lr", lr)
@@ -176,7 +195,7 @@ def schedule(
             raise InputError(f"The {name} schedule must know where the run ends: pass steps=.")
         if checked["lr_end"] > lr and checked["lr_end"] != SCHEDULE_OPTIONS[name]["lr_end"]:
             raise InputError(
-                f"lr_end={checked['lr_end']} is above lr={lr}. It is a rate, not a ratio: lower it."
+                f"lr_end={checked['lr_end']} is above lr={lr}. It is a learning rate, not a ratio: lower it."
             )
     warmup = _as_steps("warmup", _steps_or_ratio("warmup", warmup), steps)
     return Schedule(name, lr, steps, warmup, tuple(checked.items()))

@@ -71,7 +71,7 @@ _DEFAULT_WARMUP = 0.1
 _STATES_IN_A_PASS = 18_000_000  # with all else that the layers keep, about 2 GB
 _BYTES_A_STATE = 96  # that a layer keeps for the backward pass, with room to spare
 _LEAST_PASS_ON_A_GPU = 8192  # the estimate is cautious, and a pass that does not fit is halved
-_RELATIVE_LR = 1e-2  # for rms-adamw, whose rate is a share of each tensor's size
+_RELATIVE_LR = 1e-2  # for rms-adamw, whose learning rate is a share of each tensor's size
 
 
 def _total_steps(task: Task, config: TrainConfig, batch_tokens: int) -> int:
@@ -86,24 +86,24 @@ def _peak(curve: Callable[[int], float], steps: int) -> float:
         return curve.lr
     rates = [curve(step) for step in range(steps)]
     for step, rate in enumerate(rates):
-        require_number(f"The schedule's rate at step {step}", rate)
+        require_number(f"The schedule's learning rate at step {step}", rate)
     if not any(rates):
         raise InputError("The schedule gives 0 at every step, so nothing would be learned.")
     return float(max(rates))
 
 
-def _default_rate(task: Task, config: TrainConfig) -> float:
+def _default_lr(task: Task, config: TrainConfig) -> float:
     if config.optimizer == "rms-adamw":
         return _RELATIVE_LR
     lr = task.default_lr or default_lr(task.model)
-    # Adapters start from nothing, and want about ten times the rate.
+    # Adapters start at zero, and need about ten times the learning rate.
     return min(2e-3, max(2e-4, float(f"{10 * lr:.0e}"))) if config.lora else lr
 
 
 def _named_schedule(task: Task, config: TrainConfig, steps: int, stored: Mapping[str, Any]) -> Schedule:
     lr = stored.get("lr") if config.lr is None else config.lr
     if lr is None:
-        lr = _default_rate(task, config)
+        lr = _default_lr(task, config)
     if "warmup_steps" in stored and config.warmup in (None, stored["warmup"]):
         warmup = stored["warmup_steps"]  # a ratio stays the steps that it was, if the run is made longer
     else:
@@ -122,7 +122,7 @@ def _embedding_scales(task: Task, config: TrainConfig, stored: Mapping[str, Any]
     )
     return (stored.get("embedding_scales") or embedding_scales(task.model)) if wanted else {}
 
-
+# %% ../../nbs/training/settings.ipynb #5b12d149
 def _default_pass(task: Task, config: TrainConfig, device: Hardware) -> int:
     """The tokens in a micro-batch. A CPU gains nothing from a large one, and a GPU wants all that fit."""
     model = task.model.config.get_text_config()
@@ -137,7 +137,7 @@ def _default_pass(task: Task, config: TrainConfig, device: Hardware) -> int:
     )
     return max(_LEAST_PASS_ON_A_GPU, int(free / (_BYTES_A_STATE * states_a_token)) // 1024 * 1024)
 
-
+# %% ../../nbs/training/settings.ipynb #48f5d062
 def _task_defaults(task: Task, stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """A resumed run keeps the defaults that it began with, even if the task now has others."""
     return stored.get(_TASK_DEFAULTS, {}) if stored else task.training_defaults
@@ -175,7 +175,7 @@ def with_model_defaults(task: Task, config: TrainConfig) -> TrainConfig:
         bitsandbytes()
     return replace(config, lora=lora, quantize=quantize, fsdp=fsdp)
 
-
+# %% ../../nbs/training/settings.ipynb #ba4e0540
 def automatic_choices(task: Task, config: TrainConfig) -> dict[str, Any]:
     """What suits this device, for each such setting that `config` leaves to seqlab."""
     device, config = hardware(), with_model_defaults(task, config)
@@ -207,9 +207,9 @@ def carried_over(stored: Run, automatic: Mapping[str, Any]) -> dict[str, Any]:
         notify(f"The run was begun on another kind of device. It goes on with {' and '.join(changes)}.")
     return {name: value for name, value in stored.settings.items() if name not in outdated}
 
-
+# %% ../../nbs/training/settings.ipynb #89afc468
 def resolve(task: Task, config: TrainConfig, stored: Mapping[str, Any] | None = None) -> Settings:
-    """Fill the gaps in `config`, from the `stored` settings of the run that is being resumed, if any."""
+    """Choose what `config` leaves open. A run that is being resumed keeps its `stored` settings."""
     stored = stored or {}
     config = with_model_defaults(task, with_task_defaults(task, config, stored))
     if config.patience and task.report.valid is None:

@@ -64,7 +64,7 @@ def _check_same_call(task: Task, stored: Run, new: Run, settings: Settings) -> N
 
 # %% ../../nbs/training/start.ipynb #a1365f44
 def _base_digest(model: PreTrainedModel) -> str:
-    """Adapters fit only the weights that they were trained beside. A row of each matrix tells those apart."""
+    """Identifies the base weights of a LoRA run by a row of each matrix, as the first release did."""
     rows = (each.detach()[0].float().cpu().numpy().tobytes() for each in model.parameters() if each.ndim > 1)
     return xxh3_64_hexdigest(b"".join(rows))
 
@@ -74,7 +74,7 @@ def _check_base(task: Task, run: Run, stored: Run | None) -> None:
     run.task_description[_BASE] = _base_digest(task.model)
     if stored and stored.task_description[_BASE] != run.task_description[_BASE]:
         raise InputError(
-            f"The adapters in {run.folder} were trained beside other weights than this model's. Load the "
+            f"The adapters in {run.folder} were trained on other weights than this model's. Load the "
             "model that the run began with afresh, and build the task on that."
         )
 
@@ -100,10 +100,10 @@ def _check_savable(task: Task) -> None:
                 task.model.generation_config.save_pretrained(scratch)
         except (ValueError, TypeError) as error:
             raise InputError(
-                f"The trained model could not be saved, so mend its config first. {error}"
+                f"The trained model could not be saved, so fix its config first. {error}"
             ) from error
 
-
+# %% ../../nbs/training/start.ipynb #980a81c2
 def _continue_record(stored: Run, run: Run) -> None:
     """Keep what only the first call knew: its initial weights, and which settings the user had chosen."""
     if INITIAL in stored.task_description:

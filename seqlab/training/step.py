@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -41,180 +42,137 @@ from .probes import gpu_layouts, low_memory_loss_is_exact, probe_rows
 from .settings import Settings
 from .task import Task
 
-# %% ../../nbs/training/step.ipynb #9ea2e810
-class TrainStep:
-    """A task's model with its optimizer, on this process's device. `stack` ends what it sets up."""
+# %% ../../nbs/training/step.ipynb #31df463e
+def _own_parts(batch: Batch, strategy: Strategy, tokens: int, *, padded: bool) -> list[tuple[Batch, bool]]:
+    """This process's micro-batches of `batch`, each with whether it counts towards the loss."""
+    share_of = partial(micro_batches, batch, tokens=tokens, ranks=strategy.ranks, padded=padded)
+    parts = [(part, True) for part in share_of(rank=strategy.rank)]
+    if strategy.is_sharded:  # no process can make a pass unless all do
+        most = max(len(share_of(rank=rank)) for rank in range(strategy.ranks))
+        parts += [(batch.take(np.arange(1)), False)] * (most - len(parts))
+    return parts
 
-    def __init__(self, task: Task, settings: Settings, strategy: Strategy, stack: ExitStack) -> None:
-        self.task, self.settings, self.strategy, self._stack = task, settings, strategy, stack
-        self._has_stepped = False
-        self.is_asynchronous = precision.is_asynchronous(strategy.device)
-        self.prepared = prepare(task, settings, strategy.device, sharded=strategy.is_sharded)
-        stack.enter_context(replaced_model(task, model := self.prepared.model))
-        stack.callback(lambda: model.eval().zero_grad())
-        if settings.dropout is not None:
-            stack.enter_context(using_dropout(model, settings.dropout))
-        model.zero_grad()
-        release_freed_memory()
-        first = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))
-        low_memory = low_memory_loss_is_exact(task, first, settings.precision)
-        self._keep_to(settings)
-        self._objective = Objective(
-            task,
-            precision=settings.precision,
-            smoothing=settings.label_smoothing,
-            low_memory=low_memory,
-            in_place=not strategy.is_sharded,
-        )
-        rate_groups(task.model, lr=settings.lr, groups=settings.groups)  # refuses bad groups before any pass
-        strategy.prepare(self._objective, precision.DTYPES[settings.precision if settings.lora else "fp32"])
-        self._passes = Passes(self._objective, strategy, list(task.counts(first)))
-        if self.is_asynchronous and low_memory:
-            layouts = gpu_layouts(task, first, strategy.device, settings.precision)
-            self._passes.choose_layout(layouts, probe_rows(task, first))
-        # "auto" will mean True once this path has been seen to work on a GPU.
-        self._compiled = CompiledPasses(
-            self._passes, strategy, wanted=settings.compile is True, steps=settings.steps
-        )
-        self.optimizer_step = _optimizer_step(task, settings, strategy, self.is_asynchronous)
 
-    @property
-    def layout(self) -> str:
-        return self._passes.layout.name
+def _seed_dropout(task: Task, strategy: Strategy, seed: int, step: int) -> FastDropout | None:
+    """Seed this update's dropout. On a CPU, give the context in which its masks are drawn."""
+    seeds = np.random.SeedSequence([seed, step, strategy.rank])
+    torch.manual_seed(int(seeds.generate_state(1)[0]))
+    if strategy.is_sharded:  # layer drop must skip the same layers everywhere
+        torch.default_generator.manual_seed(int(np.random.SeedSequence([seed, step]).generate_state(1)[0]))
+    is_plain_cpu = strategy.device.type == "cpu" and not precision.is_asynchronous(strategy.device)
+    return FastDropout(seeds) if is_plain_cpu and not uses_checkpointing(task.model) else None
 
-    def update(self, batch: Batch, *, step: int, rate: float) -> Callable[[], dict[str, float]]:
-        """Learn from `batch`, unless its loss or gradient is not finite. Call the result for its metrics."""
-        accumulator = self._within_memory(batch, partial(self._accumulate, batch, step))
-        values = self.strategy.sum(accumulator.values)
-        with self.strategy.in_lockstep():
-            norm = self.optimizer_step(rate, values)
-        self._has_stepped = True
-        self.strategy.zero_grad(keep=self._compiled.replays)
-        reading = Reading(torch.cat([values, norm[None]]))
+# %% ../../nbs/training/step.ipynb #c7387160
+class _MicroBatches:
+    """Makes the passes over the micro-batches of a batch. `current` is the latest of them."""
 
-        def metrics() -> dict[str, float]:
-            *sums, grad_norm = reading.values()
-            return means([accumulator.sums(sums)]) | {"grad_norm": grad_norm}
+    current: Batch
 
-        return metrics
+    def __init__(
+        self, passes: Passes, compiled: CompiledPasses, strategy: Strategy, step: OptimizerStep
+    ) -> None:
+        self.passes, self.compiled, self.strategy, self._optimizer_step = passes, compiled, strategy, step
+        self.task, self.padded, self.has_stepped = passes.objective.task, passes.layout.name != FLAT, False
 
-    @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The metrics of `batches` with no dropout or smoothing. Each row is counted by one process."""
-
-        def measure(batch: Batch) -> Sums:
-            accumulator = self._within_memory(batch, partial(self._measure, batch))
-            return accumulator.sums(self.strategy.sum(accumulator.values).tolist())
-
-        self._objective.eval()
-        metrics = means(map(measure, batches))
-        self.strategy.reshard()
-        return metrics
-
-    def free_graphs(self) -> None:
-        """Leave the memory of any CUDA graphs to generation."""
-        self._compiled.reset()
-
-    def free_optimizer(self) -> None:
-        """Give up the memory that only more updates would need."""
-        self.free_graphs()
-        self.optimizer_step.optimizer.state.clear()
-        self.prepared.model.zero_grad()
-        release_freed_memory()
-
-    def _parts(self, batch: Batch) -> list[tuple[Batch, bool]]:
-        """This process's parts of `batch`, each with whether it counts."""
-        strategy, tokens = self.strategy, self.settings.micro_batch_tokens
-        share_of = partial(
-            micro_batches, batch, tokens=tokens, ranks=strategy.ranks, padded=self.layout != FLAT
-        )
-        parts = [(part, True) for part in share_of(rank=strategy.rank)]
-        if strategy.is_sharded:  # no process can make a pass unless all do
-            most = max(len(share_of(rank=rank)) for rank in range(strategy.ranks))
-            parts += [(batch.take(np.arange(1)), False)] * (most - len(parts))
-        return parts
-
-    def _seed(self, step: int) -> FastDropout | None:
-        """Seed this update's dropout. On a CPU, give the context in which it is drawn."""
-        seeds = np.random.SeedSequence([self.settings.seed, step, self.strategy.rank])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
-        if self.strategy.is_sharded:  # layer drop must skip the same layers everywhere
-            common = np.random.SeedSequence([self.settings.seed, step])
-            torch.default_generator.manual_seed(int(common.generate_state(1)[0]))
-        is_plain_cpu = self.strategy.device.type == "cpu" and not self.is_asynchronous
-        return FastDropout(seeds) if is_plain_cpu and not uses_checkpointing(self.task.model) else None
-
-    def _accumulate(self, batch: Batch, step: int, accumulator: MetricAccumulator) -> None:
-        strategy, compiled = self.strategy, self._compiled
+    def train(self, batch: Batch, step: int, settings: Settings, accumulator: MetricAccumulator) -> None:
+        strategy, compiled, passes = self.strategy, self.compiled, self.passes
         with strategy.exchanging():
-            self._objective.train()
-            parts, counts = self._parts(batch), self.task.counts(batch)
-            is_compiled = compiled.is_on and self._has_stepped
+            passes.objective.train()
+            parts = _own_parts(batch, strategy, settings.micro_batch_tokens, padded=self.padded)
+            counts, is_compiled = self.task.counts(batch), compiled.is_on and self.has_stepped
             if parts and is_compiled:
-                self._part = parts[0][0]
-                compiled.check(self._part)
-            dropout = self._seed(step)
-            run = compiled if is_compiled else partial(self._passes.run, within=dropout)
-            shares = [strategy.loss_factor / max(1, int(counts[name].sum())) for name in self._passes.names]
-            weights = self.optimizer_step.scaled(to_device(np.array(shares, np.float32), strategy.device))
-            for number, (self._part, is_counted) in enumerate(parts, 1):
+                self.current = parts[0][0]
+                compiled.check(self.current)
+            dropout = _seed_dropout(self.task, strategy, settings.seed, step)
+            run = compiled if is_compiled else partial(passes.run, within=dropout)
+            shares = [strategy.loss_factor / max(1, int(counts[name].sum())) for name in passes.names]
+            weights = self._optimizer_step.scaled(to_device(np.array(shares, np.float32), strategy.device))
+            for number, (self.current, is_counted) in enumerate(parts, 1):
                 if number == len(parts) and not compiled.replays:  # an exchange must not be captured
                     strategy.expect_last_pass()
-                outputs = run(self._passes.collate(self._part), weights if is_counted else 0 * weights)
+                outputs = run(passes.collate(self.current), weights if is_counted else 0 * weights)
                 if is_counted:
-                    accumulator.add(self._part, *outputs)
+                    accumulator.add(self.current, *outputs)
 
-    def _measure(self, batch: Batch, accumulator: MetricAccumulator) -> None:
-        weights = torch.ones(len(self._passes.names), device=self.strategy.device)
-        parts = self._parts(batch)
-        for self._part, is_counted in parts:
-            outputs = self._passes.run(self._passes.collate(self._part), weights)
+    def measure(self, batch: Batch, settings: Settings, accumulator: MetricAccumulator) -> None:
+        weights = torch.ones(len(self.passes.names), device=self.strategy.device)
+        parts = _own_parts(batch, self.strategy, settings.micro_batch_tokens, padded=self.padded)
+        for self.current, is_counted in parts:
+            outputs = self.passes.run(self.passes.collate(self.current), weights)
             if is_counted:
-                accumulator.add(self._part, *outputs)
+                accumulator.add(self.current, *outputs)
+
+# %% ../../nbs/training/step.ipynb #7e446c9c
+_Work: TypeAlias = Callable[[Settings, MetricAccumulator], None]
+
+
+class _Retries:
+    """Repeats work that ran out of memory. `settings` are the ones that last fitted."""
+
+    def __init__(self, parts: _MicroBatches, settings: Settings, stack: ExitStack) -> None:
+        self._parts, self.settings, self._stack = parts, settings, stack
 
     def _attempt(self, work: Callable[[], None]) -> Settings | None:
         """Do `work`. If it should be done again, give the settings for that."""
+        parts = self._parts
         try:
-            with self.strategy.in_lockstep():
+            with parts.strategy.in_lockstep():
                 if fits(work):
                     return None
         except Exception as error:
-            if torch.is_grad_enabled() and self._compiled.falls_back(error):
+            if torch.is_grad_enabled() and parts.compiled.falls_back(error):
                 return self.settings
             raise
-        return smaller(self.settings, self._part, self.task.model, padded=self.layout != FLAT)
+        return smaller(self.settings, parts.current, parts.task.model, padded=parts.padded)
 
-    def _within_memory(self, batch: Batch, work: Callable[[MetricAccumulator], None]) -> MetricAccumulator:
-        """Do `work` in all processes, and again with less at a time while any runs out of memory."""
-        before, counts = self.settings, self.task.counts(batch)
-        self._passes.names = list(counts)  # a user's task may have other losses in each batch
+    def run(self, batch: Batch, work: _Work) -> MetricAccumulator:
+        """Do `work` on `batch` in all processes, until none of them runs out of memory."""
+        parts, strategy = self._parts, self._parts.strategy
+        before, counts = self.settings, parts.task.counts(batch)
+        parts.passes.names = list(counts)  # a user's task may have other losses in each batch
         while True:
-            accumulator = MetricAccumulator(batch, counts, self.strategy.device)
-            retry = self._attempt(partial(work, accumulator))
+            accumulator = MetricAccumulator(batch, counts, strategy.device)
+            retry = self._attempt(partial(work, self.settings, accumulator))
             must_retry = any_rank(retry is not None)
             if torch.is_grad_enabled():
-                self.strategy.finish_exchange()
+                strategy.finish_exchange()
             if not must_retry:
                 break
             tokens, checkpointing = zip(*gather(memory_use(retry or self.settings)), strict=True)
-            self._keep_to(
-                replace(
-                    self.settings, micro_batch_tokens=min(tokens), gradient_checkpointing=any(checkpointing)
-                )
+            self.settings = replace(
+                self.settings, micro_batch_tokens=min(tokens), gradient_checkpointing=any(checkpointing)
             )
-            self._compiled.reset()
-            self.strategy.zero_grad(keep=False)
+            if any(checkpointing):
+                enable_checkpointing(parts.task.model, self._stack)
+            parts.compiled.reset()
+            strategy.zero_grad(keep=False)
         if memory_use(self.settings) != memory_use(before):
             also = " and gradient checkpointing" * self.settings.gradient_checkpointing
             notify(f"The memory ran out. Going on with micro_batch_tokens={min(tokens)}{also}.")
         return accumulator
 
-    def _keep_to(self, settings: Settings) -> None:
-        self.settings = settings
-        if settings.gradient_checkpointing:
-            enable_checkpointing(self.task.model, self._stack)
+# %% ../../nbs/training/step.ipynb #2e71c309
+def _passes(task: Task, settings: Settings, strategy: Strategy, stack: ExitStack) -> Passes:
+    first = next(task.updates(batch_tokens=settings.batch_tokens, seed=settings.seed, epoch=0))
+    low_memory = low_memory_loss_is_exact(task, first, settings.precision)
+    if settings.gradient_checkpointing:
+        enable_checkpointing(task.model, stack)
+    objective = Objective(
+        task,
+        precision=settings.precision,
+        smoothing=settings.label_smoothing,
+        low_memory=low_memory,
+        in_place=not strategy.is_sharded,
+    )
+    rate_groups(task.model, lr=settings.lr, groups=settings.groups)  # refuses bad groups before any pass
+    strategy.prepare(objective, precision.DTYPES[settings.precision if settings.lora else "fp32"])
+    passes = Passes(objective, strategy, list(task.counts(first)))
+    if precision.is_asynchronous(strategy.device) and low_memory:
+        layouts = gpu_layouts(task, first, strategy.device, settings.precision)
+        passes.choose_layout(layouts, probe_rows(task, first))
+    return passes
 
-# %% ../../nbs/training/step.ipynb #68158855
+
 def _optimizer_step(task: Task, settings: Settings, strategy: Strategy, asynchronous: bool) -> OptimizerStep:
     groups = rate_groups(
         task.model,
@@ -232,10 +190,81 @@ def _optimizer_step(task: Task, settings: Settings, strategy: Strategy, asynchro
         asynchronous=asynchronous,
     )
 
+# %% ../../nbs/training/step.ipynb #630b9d00
+class TrainStep:
+    """A task's model with its optimizer, on this process's device. `stack` undoes what it sets up."""
 
+    def __init__(self, task: Task, settings: Settings, strategy: Strategy, stack: ExitStack) -> None:
+        self.task, self.strategy, self.is_asynchronous = (
+            task,
+            strategy,
+            precision.is_asynchronous(strategy.device),
+        )
+        self.prepared = prepare(task, settings, strategy.device, sharded=strategy.is_sharded)
+        stack.enter_context(replaced_model(task, model := self.prepared.model))
+        stack.callback(lambda: model.eval().zero_grad())
+        if settings.dropout is not None:
+            stack.enter_context(using_dropout(model, settings.dropout))
+        model.zero_grad()
+        release_freed_memory()
+        passes = _passes(task, settings, strategy, stack)
+        # "auto" will mean True once this path has been seen to work on a GPU.
+        compiled = CompiledPasses(passes, strategy, wanted=settings.compile is True, steps=settings.steps)
+        self.optimizer_step = _optimizer_step(task, settings, strategy, self.is_asynchronous)
+        self.layout, self._parts = (
+            passes.layout.name,
+            _MicroBatches(passes, compiled, strategy, self.optimizer_step),
+        )
+        self._retries = _Retries(self._parts, settings, stack)
+
+    @property
+    def settings(self) -> Settings:
+        return self._retries.settings
+
+    def update(self, batch: Batch, *, step: int, rate: float) -> Callable[[], dict[str, float]]:
+        """Train on `batch`, unless its loss or gradient is not finite. Call the result for its metrics."""
+        accumulator = self._retries.run(batch, partial(self._parts.train, batch, step))
+        values = self.strategy.sum(accumulator.values)
+        with self.strategy.in_lockstep():
+            norm = self.optimizer_step(rate, values)
+        self._parts.has_stepped = True
+        self.strategy.zero_grad(keep=self._parts.compiled.replays)
+        reading = Reading(torch.cat([values, norm[None]]))
+
+        def metrics() -> dict[str, float]:
+            *sums, grad_norm = reading.values()
+            return means([accumulator.sums(sums)]) | {"grad_norm": grad_norm}
+
+        return metrics
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The metrics of `batches`, with no dropout or smoothing. One process counts each sequence."""
+
+        def measure(batch: Batch) -> Sums:
+            accumulator = self._retries.run(batch, partial(self._parts.measure, batch))
+            return accumulator.sums(self.strategy.sum(accumulator.values).tolist())
+
+        self._parts.passes.objective.eval()
+        metrics = means(map(measure, batches))
+        self.strategy.reshard()
+        return metrics
+
+    def free_graphs(self) -> None:
+        """Free the memory of any CUDA graphs, so that generation can use it."""
+        self._parts.compiled.reset()
+
+    def free_optimizer(self) -> None:
+        """Free the memory that only further updates would need."""
+        self.free_graphs()
+        self.optimizer_step.optimizer.state.clear()
+        self.prepared.model.zero_grad()
+        release_freed_memory()
+
+# %% ../../nbs/training/step.ipynb #9a797b3b
 @contextmanager
 def train_step_for(task: Task, settings: Settings) -> Iterator[TrainStep]:
-    """A `TrainStep`, for the length of the block. The model and the random state are handed back tidy."""
+    """A `TrainStep` for this block. The model's modes and the random state are restored."""
     with ExitStack() as stack:
         strategy = strategy_for(processes().num_processes, fsdp=settings.fsdp)(stack)
         stack.enter_context(torch.random.fork_rng([strategy.device] * (strategy.device.type == "cuda")))

@@ -48,8 +48,8 @@ class Trackers(Callback):
         accelerator.init_trackers(run.folder.name, config=plain, init_kwargs=options)
 
     def _log(self, kind: str, row: Mapping[str, Any]) -> None:
-        figures = {name: value for name, value in row.items() if name != "step" and isinstance(value, Real)}
-        self._accelerator.log({f"{kind}/{name}": value for name, value in figures.items()}, step=row["step"])
+        metrics = {name: value for name, value in row.items() if name != "step" and isinstance(value, Real)}
+        self._accelerator.log({f"{kind}/{name}": value for name, value in metrics.items()}, step=row["step"])
 
     def on_update(self, run: Run, row: dict[str, Any]) -> None:
         self._log("train", row)
@@ -58,5 +58,5 @@ class Trackers(Callback):
         self._log("validation", row)
 
     def on_end(self, run: Run) -> None:
-        for tracker in self._accelerator.trackers:  # `end_training` would also part the processes
+        for tracker in self._accelerator.trackers:  # `end_training` would also disconnect the processes
             tracker.finish()

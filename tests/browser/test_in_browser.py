@@ -288,7 +288,7 @@ def test_a_reopened_notebook_has_the_curves_and_nothing_dead(notebook):
         if not CLASSIC:
             expect(page.get_by_text("model not found")).to_have_count(2)
         expect(
-            page.get_by_text(re.compile(r"model not found|Trying rates: ")).locator("visible=true")
+            page.get_by_text(re.compile(r"model not found|Trying learning rates: ")).locator("visible=true")
         ).to_have_count(0)
 
 
