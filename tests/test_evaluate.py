@@ -131,7 +131,7 @@ def test_a_denoising_model_pays_for_each_token_once(tiny_folder):
         )
 
 
-@pytest.mark.parametrize("job", ["summarization", "masked_lm", "denoising", "chat"])
+@pytest.mark.parametrize("job", ["summarization", "masked_lm", "denoising", "chat", "causal_lm"])
 def test_a_run_of_any_job_is_evaluated_saved_and_explored(job, folders, tmp_path):
     run = sl.train(build(job, folders), tmp_path / "run", steps=1)
     test = {"summarization": PAIRS[:3], "chat": counting(3)}.get(job, SOURCES[:3])
@@ -333,13 +333,15 @@ def test_mistakes_are_named(run, tiny_folder, tmp_path):
     mistakes = {
         "2 outputs, and test set has 16": lambda: sl.evaluate(GOOD[:2], PAIRS),
         "no file gone.txt": lambda: sl.evaluate("gone.txt", PAIRS),
-        "num_beams= is not an option": lambda: sl.evaluate(GOOD, PAIRS, num_beams=2),
+        "num_beams= has no effect": lambda: sl.evaluate(GOOD, PAIRS, num_beams=2),
         "Did you mean 'num_beams'": lambda: sl.evaluate(run, PAIRS, num_beam=2),
-        "stem= is for rouge1": lambda: sl.evaluate(GOOD, PAIRS, stem=True),
+        "stem= applies only to rouge1": lambda: sl.evaluate(GOOD, PAIRS, stem=True),
         "Did you mean 'ter'": lambda: sl.evaluate(GOOD, PAIRS, metrics=["TER"]),
         "spm_model=": lambda: sl.evaluate(GOOD, PAIRS, metrics=["spbleu"]),
-        "one finite number for each of the 16": lambda: sl.evaluate(GOOD, PAIRS, metrics=lambda *_: [1]),
-        "is taken": lambda: sl.evaluate(GOOD, PAIRS, metrics={"bleu": wer}),
+        "one finite number for each example .16 in all": lambda: sl.evaluate(
+            GOOD, PAIRS, metrics=lambda *_: [1]
+        ),
+        "is already in use": lambda: sl.evaluate(GOOD, PAIRS, metrics={"bleu": wer}),
         "Did you mean 'other'": lambda: sl.evaluate(GOOD, RECORDS, columns=("en", "de", "othr")),
         "Did you mean 'length'": lambda: sl.evaluate(GOOD, PAIRS).breakdown("lenght"),
         "nothing to score": lambda: sl.evaluate(["a"], [("a", "")]),

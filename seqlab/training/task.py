@@ -82,6 +82,7 @@ class Task(ABC):
         predicts_text: Whether the labels are whole texts, so that bits per character can be reported.
         recipe: The task's part of the `recipe.yaml` of its runs.
         untrained_ids: Old tokens whose embeddings must be trained under LoRA, as those of new tokens are.
+        validation_characters: The characters in all validation labels. None counts them by decoding.
         scored_rows: For how many validation examples `predict` generates an output.
     """
 
@@ -96,6 +97,7 @@ class Task(ABC):
     predicts_text: bool = False
     recipe: Mapping[str, Any] = {}
     untrained_ids: Sequence[int] = ()
+    validation_characters: int | None = None
     training_defaults: Mapping[str, Any] = {}
     scored_rows: int = 0
 

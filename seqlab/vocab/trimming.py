@@ -30,7 +30,7 @@ from seqlab.vocab.embeddings import (
     rows_in_use,
     token_tensors,
 )
-from .kept_tokens import needed_tokens
+from .kept_tokens import needed_tokens, verbatim_ids
 from .renumbering import keep_only, put_back, renumberable
 
 # %% ../../nbs/vocab/trimming.ipynb #e8be52ee
@@ -78,7 +78,11 @@ def _ids_in(other: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerBase) 
 # %% ../../nbs/vocab/trimming.ipynb #7c438ef5
 @torch.no_grad()
 def trim_vocabulary(
-    model: ModelSource, tokenizer: TokenizerSource | None, texts: Iterable[Any]
+    model: ModelSource,
+    tokenizer: TokenizerSource | None,
+    texts: Iterable[Any],
+    *,
+    verbatim: Iterable[str] = (),
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Make copies of a model and its tokenizer without the tokens that a corpus does not use.
 
@@ -88,6 +92,7 @@ def trim_vocabulary(
         model: A loaded model, or its Hub name or folder. It is not changed.
         tokenizer: Its tokenizer, or None to load the model's own.
         texts: A string, a list of strings, pairs of strings, or a dataset. Include the model's prefix.
+        verbatim: More texts, whose line breaks and indentation are kept, such as rendered conversations.
 
     Returns:
         The trimmed model and its tokenizer. Tokens have new ids, but `texts` are split as before.
@@ -103,6 +108,7 @@ def trim_vocabulary(
     named = [
         index for place in _named_ids(model) for index in _flat(getattr(*place)) if 0 <= index < len(full)
     ]
+    named += verbatim_ids(full, verbatim)
     small = keep_only(
         full, needed_tokens(full, chain([first], batches)) | {*full.convert_ids_to_tokens(named)}
     )
