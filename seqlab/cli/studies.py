@@ -62,7 +62,10 @@ def add_evaluate(commands: Commands) -> None:
         "of outputs",
     )
     add("test", nargs="+", help="the test set: one file, or a file of sources and then files of references")
-    add("--job", help="translation, summarization, chat, masked-lm or denoising (default: the model's job)")
+    add(
+        "--job",
+        help="translation, summarization, chat, masked-lm, denoising or causal-lm (default: the model's job)",
+    )
     add("--output-dir", help="a folder to save the evaluation in, which seqlab compare can read")
     add("--references", nargs="+", metavar="NAME", help="columns or files that hold additional references")
     add("--metrics", nargs="+", metavar="NAME", help="additional metrics, such as ter or plain_chrf")
