@@ -108,6 +108,8 @@ def store_generation(model: PreTrainedModel, asked: Mapping[str, Any]) -> list[s
     before, settings = vars(model.generation_config), generation_settings(model, asked)
     unused = clear_unused(settings)
     require_savable(settings)
+    if not asked.keys().isdisjoint(_REPLACED_BY):
+        settings._from_model_config = False  # or transformers would drop seqlab's options when it loads them
     vars(model)[_REPLACED] = {name: before.get(name) for name in (*asked, *unused)}
     model.generation_config = settings
     return [name for name in unused if name in asked]

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from ..corpora.fields import with_fields_honoured
 from ..corpora.sources import Source
 from ..corpora.summaries import read_summaries
-from ..corpora.weighted import Corpus
+from ..corpora.weighted import Corpus, is_mixture
 from ..errors import InputError
 from ..inference.decoding import clear_unused, generation_settings, require_savable, use_greedy_search
 from ..inference.loading import load_generating_model
@@ -162,6 +162,10 @@ class Summarization(TextToText):
         best_by: str | OwnMetric | None = None,
     ) -> None:
         loading = Loading(revision, dtype, quantize, trust_remote_code)
+        if is_mixture(summaries):
+            raise InputError(
+                "Summarization takes one corpus. Join several with datasets.concatenate_datasets."
+            )
         train = _as_corpus(summaries, columns)
         dev = None if valid is None else _as_corpus(valid, columns)
         self.model, self.tokenizer = load_generating_model(model, tokenizer, loading)

@@ -192,7 +192,8 @@ class _Generation(_Batches):
     def _choose_sample(self, most: int | None, generation: Mapping[str, Any]) -> None:
         """Choose the validation examples to generate for, and the options to do it with."""
         self._asked_generation, self._generation = dict(generation), dict(generation)
-        generation_settings(self.model, self._generation)
+        if ratio := getattr(generation_settings(self.model, self._generation), "max_length_ratio", None):
+            self._generation["max_length_ratio"] = ratio  # a stored one would give way to the limit below
         self._sample: Sample = []
         if most is not None:
             require_whole_number("scored_rows", most, least=0)

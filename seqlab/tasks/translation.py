@@ -111,11 +111,11 @@ class _Decoding(_Directions):
             lambda options: chrf_and_looping(self._outputs(sample, options), self._names(sample))
         )
         best, settings = chosen_settings(trials)
-        store_generation(self.current_model, settings | {"mbr": None})
-        self.current_model.generation_config.mbr = settings.get("mbr")
+        store_generation(self.current_model, {name: each for name, each in settings.items() if name != "mbr"})
+        if "mbr" in settings:
+            self.current_model.generation_config.mbr = settings["mbr"]
         ratio = {"max_length_ratio": self._asked_generation["max_length_ratio"]}
-        scores = {"chrf": best.chrf, "looping": best.looping, "examples": len(sample)}
-        return best.options | ratio | scores | {"trials": [trial._asdict() for trial in trials]}
+        return best.options | ratio | {"chrf": best.chrf, "trials": [trial._asdict() for trial in trials]}
 
 # %% ../../nbs/tasks/translation.ipynb #de807758
 Pairs = Source | Corpus | Sequence[Source | Corpus]

@@ -23,6 +23,7 @@ from xxhash import xxh3_64_hexdigest
 
 from .. import __version__
 from ..corpora.provenance import absolute_paths, changed_arguments, reader_call
+from ..corpora.weighted import CORPUS_OPTIONS, Corpus, is_mixture, tag_of
 from ..runs.files import needing_room, write_text
 from ..runs.run import Run
 from .config import TrainConfig
@@ -59,8 +60,20 @@ def _name_or_folder(source: Any) -> str:
     return str(absolute_paths(source) if Path(source).expanduser().exists() else source)
 
 
+def _weighted_entry(given: Any, reader: str) -> Any:
+    corpus = given if isinstance(given, Corpus) else Corpus(given)
+    entry = corpus_entry(corpus.data, reader)
+    options = {name: getattr(corpus, name) for name in CORPUS_OPTIONS} | {"tag": tag_of(corpus) or None}
+    return (entry if isinstance(entry, dict) else {"source": entry}) | {
+        name: value for name, value in options.items() if value is not None
+    }
+
+
 def corpus_entry(corpus: Any, reader: str) -> Any:
     """How a recipe names `corpus`, for a job whose reader has the name `reader`."""
+    if is_mixture(corpus) and not (isinstance(corpus, list | tuple) and type(corpus[0]) in (int, float)):
+        given = [corpus] if isinstance(corpus, Corpus) else corpus
+        return [_weighted_entry(each, reader) for each in given]
     if (call := reader_call(corpus)) and call.reader == reader:
         return as_data(call.arguments)
     if paths := absolute_paths(corpus):

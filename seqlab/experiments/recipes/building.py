@@ -19,6 +19,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from ...corpora.paths import HUB
 from ...corpora.provenance import absolute_paths, first_rows
 from ...corpora.splits import split
+from ...corpora.weighted import CORPUS_OPTIONS, Corpus
 from ...errors import InputError, unknown_name
 from ..jobs import Job
 from .document import Keys, Recipe
@@ -133,6 +134,14 @@ def _read(recipe: Recipe, keys: Keys, entry: dict[str, Any], direction: tuple[st
         return corpus if first is None else first_rows(corpus, first)
 
 
+def _weighted(recipe: Recipe, keys: Keys, corpus: Any, direction: tuple[str, ...] | None) -> Corpus:
+    own = dict(corpus) if isinstance(corpus, dict) else {"source": corpus}
+    options = {name: own.pop(name) for name in CORPUS_OPTIONS if name in own}
+    data = _for_task(recipe, keys, own, direction)
+    with _at(recipe, keys):
+        return Corpus(data, **options)
+
+
 def _for_task(recipe: Recipe, keys: Keys, corpus: Any, direction: tuple[str, ...] | None = None) -> Any:
     if is_by_direction(corpus):
         return {
@@ -144,6 +153,8 @@ def _for_task(recipe: Recipe, keys: Keys, corpus: Any, direction: tuple[str, ...
             _for_task(recipe, (*keys, place), each) if place % 2 else each
             for place, each in enumerate(corpus)
         ]
+    if isinstance(corpus, list) and any(isinstance(each, dict) for each in corpus):
+        return [_weighted(recipe, (*keys, place), each, direction) for place, each in enumerate(corpus)]
     if corpus is None:
         return None
     entry = _entry(recipe, keys, corpus, job_of(recipe))

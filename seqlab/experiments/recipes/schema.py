@@ -11,10 +11,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from inspect import Parameter, signature
 from types import UnionType
-from typing import Any, NamedTuple, TypeAlias, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin, get_type_hints
 
 from transformers import GenerationConfig
 
+from ...corpora.weighted import CORPUS_OPTIONS
 from ...errors import InputError, closest, unknown_name
 from ..evaluate import evaluate
 from ..jobs import Job, named_job
@@ -124,8 +125,8 @@ def _corpus_settings(recipe: Recipe, keys: Keys, corpus: Any, hints: Hints) -> I
             raise recipe.error(keys, "Name this corpus's file, as in source: train.tsv")
     elif isinstance(corpus, list):
         for place, each in enumerate(corpus):
-            if isinstance(each, dict):  # a part of a blend, which cannot be swept
-                list(_corpus_settings(recipe, (*keys, place), each, hints))
+            if isinstance(each, dict):  # one of several corpora, which cannot be swept
+                list(_corpus_settings(recipe, (*keys, place), each, {**hints, **CORPUS_OPTIONS}))
     else:
         yield Setting(keys, corpus, str | None)
 
@@ -164,6 +165,8 @@ def yaml_types(hint: Any) -> list[type]:
     """List the YAML types that match the annotation `hint`."""
     if get_origin(hint) in (Union, UnionType):
         return list(dict.fromkeys(kind for each in get_args(hint) for kind in yaml_types(each)))
+    if get_origin(hint) is Literal:
+        return [type(each) for each in get_args(hint)]
     kind = get_origin(hint) or hint
     if hint is Any:
         return [bool, int, float, str, dict, type(None)]
