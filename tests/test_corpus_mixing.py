@@ -13,6 +13,7 @@ from tiny_models import FAMILIES, PAIRS
 from tiny_tasks import translation
 
 import seqlab as sl
+from seqlab.cli.main import main
 from seqlab.errors import InputError
 from seqlab.inference import back_translation
 
@@ -158,3 +159,20 @@ def test_a_killed_back_translation_continues_to_the_same_result(both_ways, tmp_p
     )
     assert "6 of 16 texts are done" in said() and resumed.to_list() == whole.to_list()
     assert len({row["en"] for row in whole["translation"]}) > len(GERMAN)
+
+
+def test_the_command_back_translates_and_a_recipe_repeats_the_run(both_ways, tmp_path):
+    (tmp_path / "mono.txt").write_text("\n".join(GERMAN), encoding="utf-8")
+    (tmp_path / "clean.tsv").write_text(
+        "".join(f"{en}\t{de}\n" for en, de in [("en", "de"), *CLEAN]), encoding="utf-8"
+    )
+    flags = ["--src-lang", "de", "--num-beams", "2", "--output-dir", str(tmp_path / "bt")]
+    assert main(["back-translate", str(both_ways), str(tmp_path / "mono.txt"), *flags]) == 0
+    synthetic = sl.back_translate(both_ways, GERMAN, src_lang="de", num_beams=2, output_dir=tmp_path / "bt")
+    corpora = [tmp_path / "clean.tsv", sl.Corpus(synthetic, weight=0.5, epochs=1)]
+    run = sl.train(
+        sl.Translation(both_ways, corpora, src_lang="en", tgt_lang="de"), tmp_path / "run", epochs=2
+    )
+    again = sl.run_recipe(run.folder / "recipe.yaml", output_dir=tmp_path / "again")
+    assert again.task_description["corpora"]["bt"] == {"weight": 0.5, "tag": "<bt>", "epochs": 1}
+    assert again.history["loss"].tolist() == run.history["loss"].tolist()

@@ -16,7 +16,7 @@ from seqlab.runs.checkpoint import checkpoints_in
 _ = sl.Translation, sl.Summarization, sl.MaskedLM, sl.Denoising, sl.Chat, sl.CausalLM
 _ = hf.T5ForConditionalGeneration, hf.BartForConditionalGeneration, hf.BertForPreTraining, hf.LlamaForCausalLM
 
-JOBS = ("translation", "summarization", "masked_lm", "denoising", "chat", "causal_lm")
+JOBS = ("translation", "summarization", "masked_lm", "denoising", "chat", "causal_lm", "prompted")
 FAMILIES = ("t5", "bart")
 _BRIEF = {"generation": {"max_new_tokens": 3}}
 
@@ -50,6 +50,13 @@ def build(job, folders, dropout=0.0):
             return sl.CausalLM(
                 model, blend, valid=[*WORDS[:3], TEXTS[8][:90]], tokenizer=tokenizer, max_length=32
             )
+        case "prompted":
+            tokenizer = tiny_tokenizer()
+            model = tiny_model(tokenizer, attention_dropout=dropout)
+            pairs = [(" ".join(WORDS[: number % 5 + 1]), word) for number, word in enumerate(WORDS)]
+            corpora = [pairs, sl.Corpus(pairs[::-1], weight=0.5, tag="<bt>")]
+            options = {"src_lang": "en", "tgt_lang": "yo", "prompt": "{source}", "valid": pairs[:5], **_BRIEF}
+            return sl.Translation(model, corpora, tokenizer=tokenizer, **options)
     raise ValueError(job)
 
 

@@ -21,7 +21,7 @@ from .scoring import add_score
 from .studies import add_compare, add_evaluate, add_run
 from .summarization import add_summarization, add_summarize
 from .training import STOPPED
-from .translation import add_export, add_translate, add_translation
+from .translation import add_back_translate, add_export, add_translate, add_translation
 from ..errors import InputError
 
 # %% ../../nbs/cli/main.ipynb #552525fb
@@ -45,6 +45,7 @@ def _parser() -> ArgumentParser:
     add_denoising(jobs)
     add_causal_lm(jobs)
     add_translate(commands)
+    add_back_translate(commands)
     add_export(commands)
     add_summarize(commands)
     add_reply(commands)

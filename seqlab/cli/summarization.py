@@ -11,6 +11,7 @@ from typing import Any
 
 import seqlab as sl
 from seqlab.cli.generating import (
+    add_prefix_and_prompt,
     add_text_to_text_command,
     generation_options,
     input_texts,
@@ -46,7 +47,9 @@ def _summarization(arguments: Namespace) -> Any:
 
     summaries = read(arguments.train, getattr(arguments, "split", None))
     valid = read(arguments.valid, valid_split(arguments)) if "valid" in arguments else None
-    options = given(arguments, *VOCABULARY, "prefix", "max_length", "max_target_length", "scored_rows")
+    options = given(
+        arguments, *VOCABULARY, "prefix", "prompt", "max_length", "max_target_length", "scored_rows"
+    )
     options["generation"] = given(arguments, "num_beams", "max_new_tokens")
     return sl.Summarization(arguments.model, summaries, valid=valid, **options | given(arguments, *LOADING))
 
@@ -70,7 +73,7 @@ def add_summarization(jobs: Commands) -> None:
     )
     for add_flags in (add_format, add_split, add_valid_split, add_ignore, add_vocabulary):
         add_flags(parser)
-    add("--prefix", help="text to put before each document")
+    add_prefix_and_prompt(parser, "depends on the model")
     add(
         "--max-length",
         type=int,
@@ -86,9 +89,9 @@ def _summarize(arguments: Namespace) -> None:
     """Summarise each document in a file that has one document on each line."""
     documents = list(input_texts(arguments.file, arguments))
     with open_output(arguments) as output:
-        summarizer = sl.Summarizer(
-            arguments.model, **given(arguments, "prefix", "max_length", "device", "quantize", *LOADING)
-        )
+        options = given(arguments, "prefix", "prompt", "max_length", "device", "quantize", *LOADING)
+        shots = sl.read_summaries(arguments.shots) if "shots" in arguments else ()
+        summarizer = sl.Summarizer(arguments.model, shots=shots, **options)
         write_lines(output, summarizer.summarize(documents, **generation_options(arguments)))
 
 
