@@ -109,7 +109,7 @@ def explored_outputs(notebook, pairs):
     notebook.run(OUTPUTS.format(pairs=pairs))
     explorer = show(notebook, "sl.OutputExplorer(*results, names=('ours', 'baseline'), train=pairs)")
     explorer.get_by_label("Most often missed").select_option(index=0)
-    wait_for(explorer, "In training")
+    wait_for(explorer, "Found in")
     return explorer
 
 

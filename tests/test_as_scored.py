@@ -43,9 +43,9 @@ def test_an_export_keeps_the_decoding_and_the_length(run, tmp_path, said):
     export = sl.Translator(run.model_dir).export(tmp_path / "export")
     assert hf.GenerationConfig.from_pretrained(export / "tokenizer").num_beams == 4
     sl.Translator(export, max_length=400).translate(["word " * 30])
-    assert "lost all after" not in said()
+    assert "truncated" not in said()
     sl.Translator(export).translate(["word " * 30])
-    assert "lost all after token 12" in said()
+    assert "truncated to 12 tokens" in said()
 
 
 @pytest.mark.parametrize("device", [None, "cuda"])

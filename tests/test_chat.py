@@ -170,7 +170,7 @@ def test_the_viewer_shows_roles_loss_and_boundaries():
         *((role, False) for role in ("prompt", "system", "user")),
         ("target", True),
     }
-    assert all(f"line {line}" in page.text for line in (1, 2, 3)) and "6 bear loss" in page.text
+    assert all(f"line {line}" in page.text for line in (1, 2, 3)) and "6 tokens trained on" in page.text
     assert not [name for name, attributes in tags if attributes.get("src") == "x"]
 
 

@@ -72,7 +72,7 @@ def test_the_boxes_jump_to_any_update(task):
     for label, value in {"Tokens per update": 100, "Seed": 5, "Epoch": 7, "Update": 4}.items():
         page.set(label, value)
     assert every_chip(page) == expected_chips(list(task.batches(batch_tokens=100, seed=5, epoch=7))[3])
-    page.set("Tokens per update", 0, error="Batch tokens must be a whole number")
+    page.set("Tokens per update", 0, error="Tokens per update must be a whole number")
     page.click("Next update", error="Tokens per update must be a whole number")
     page.set("Tokens per update", 10_000)
     assert "update 1 of 1" in page.text

@@ -208,7 +208,7 @@ def test_the_form_sets_the_run_and_a_schedule_stretches_with_it(new_task, tmp_pa
     ("label", "typed", "remedy"),
     [
         ("Learning rate", HOSTILE, "Learning rate takes a number"),
-        ("Tokens per update", "0", "Tokens an update must be a whole number"),
+        ("Tokens per update", "0", "Tokens per update must be a whole number"),
         ("Precision", "fp16", "fp16 needs a GPU"),
         ("Folder", " ", "Type the name of a folder"),
     ],
@@ -239,10 +239,10 @@ def test_running_out_of_memory_shows_the_remedy_and_a_retry_works(new_task, tmp_
     panel.start()
     with pytest.raises(torch.OutOfMemoryError):
         panel.wait()
-    assert "The memory ran out for a single row" in shown(panel)
+    assert "The memory ran out for a single sequence" in shown(panel)
     hook.remove()
     named(panel, "Tokens per pass").value = "64"
-    assert "The memory ran out for a single row" in shown(panel)
+    assert "The memory ran out for a single sequence" in shown(panel)
     named(panel, "Start").click()
     assert panel.wait().settings["micro_batch_tokens"] == 64
     assert "Error" not in shown(panel)

@@ -27,7 +27,7 @@ from .parts import heading
 def rates(reports: Mapping[str, Coverage]) -> Html:
     """Show the main numbers of the reports."""
     each = [
-        report._figures() | {"characters lost or altered": f"{len(report.characters):,}"}
+        report.figures() | {"characters lost or altered": f"{len(report.characters):,}"}
         for report in reports.values()
     ]
     lines, *names = each[0]
