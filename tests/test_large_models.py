@@ -17,6 +17,7 @@ from tiny_chat import counting, tiny_chat_task, tiny_tokenizer
 from tiny_families import family_task, save_family
 from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, interrupt_at, timeless, weights
+from widget_driver import Driver
 
 import seqlab as sl
 from seqlab.cli.main import main
@@ -452,9 +453,24 @@ class TestEstimate:
         assert "This run needs about" in said()
 
     def test_the_panel_shows_the_estimate_for_what_is_typed(self, llama_8b, on_a_t4, tmp_path):
-        panel = sl.TrainingPanel(llama_8b, tmp_path, precision="bf16", quantize="4bit", lora=16)
-        assert "of GPU memory" in panel._needs.value and "would fit" not in panel._needs.value
-        assert "would fit" in sl.TrainingPanel(llama_8b, tmp_path, precision="bf16")._needs.value
+        page = Driver(sl.TrainingPanel(llama_8b, tmp_path, precision="bf16"))
+        assert "would fit with “LoRA rank” set to 16, “Quantize” set to 4bit" in page.text
+        page.set("LoRA rank", "16")
+        page.set("Quantize", "4bit")
+        assert "of GPU memory" in page.text and "would fit" not in page.text
+
+    def test_the_panel_trains_in_4_bits_and_resumes_so(self, stock, tmp_path):
+        page = Driver(sl.TrainingPanel(chat(stock()), tmp_path, steps=1, foreground=True))
+        assert page["Quantize"].label == "off"
+        page.set("Quantize", "4bit")
+        page.click("Start", error="“LoRA rank”")
+        page["LoRA rank"].value = "2"  # the error stays until the next start
+        page.click("Start")
+        later = Driver(sl.TrainingPanel(chat(stock()), tmp_path, foreground=True))
+        assert (later["Quantize"].value, later["Quantize"].disabled) == ("4bit", True)
+        later.set("Train for", "2")
+        later.click("Resume")
+        assert (later.widget.run.step, later.widget.run.settings["quantize"]) == (2, "4bit")
 
     def test_a_wrong_option_is_named(self, stock):
         with pytest.raises(sl.InputError, match="Did you mean 'quantize'"):

@@ -6,10 +6,10 @@ from safetensors.torch import load_file
 from tiny_encoders import config_of, documents, tokenizer_of
 from tiny_models import PAIRS
 from tiny_tasks import NextToken, assert_same_weights, interrupt_at, timeless, translation, weights
+from widget_driver import Driver
 
 import seqlab as sl
 from seqlab.cli.main import main
-from seqlab.widgets.form_state import LENGTH
 
 NEW = [(english, f"ɓa {german} ŋ") for english, german in PAIRS]
 CALL = {"steps": 4, "lora": 2, "lr": 1e-2, "warmup": 0, "batch_tokens": 200, "precision": "fp32"}
@@ -136,11 +136,11 @@ def test_bad_lora_settings_are_refused(tiny_folder, tmp_path, lora, message):
 def test_the_panel_and_the_command_line_take_a_rank(tiny_folder, tmp_path):
     task, config = translation(tiny_folder("t5")), peft.LoraConfig(r=2, target_modules=["q"])
     panel = sl.TrainingPanel(task, tmp_path / "panel", steps=1, lora=config)
-    panel._form._boxes["lora"].value = "3"
+    Driver(panel).set("LoRA rank", "3")
     panel.start()
     assert panel.wait().settings["lora"] == {"r": 3, "target_modules": ["q"]}
     later = sl.TrainingPanel(task, tmp_path / "panel")
-    later._form._boxes[LENGTH].value = "2"
+    Driver(later).set("Train for", "2")
     later.start()
     assert len(later.wait().history) == 2
 

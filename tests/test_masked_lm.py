@@ -6,6 +6,7 @@ import torch
 import transformers as hf
 from tiny_encoders import ENCODERS, config_of, documents, tokenizer_of
 from tiny_tasks import losses_of
+from widget_driver import Driver
 
 import seqlab as sl
 from seqlab.shards import tokenizing
@@ -181,7 +182,8 @@ def test_bad_input(model, options, message):
 
 def test_the_viewer_shows_roles_segments_label_and_guesses():
     viewer = sl.BatchViewer(task_of(mask_rate=0.9, mask_shares=(0.4, 0.3, 0.3), next_sentence=True))
-    before = viewer._rows.value
+    before = (page := Driver(viewer)).text.partition("Key:")[2].partition("The whole corpus")[0]
     assert all(word in before.lower() for word in ("masked", "replaced", "kept", "segment", "next"))
-    viewer._show_guesses()
-    assert viewer._rows.value.count("%") > before.count("%") + 20
+    percentages = page.text.count("%")
+    page.click("Show the model's predictions")
+    assert page.text.count("%") > percentages + 20

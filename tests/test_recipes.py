@@ -9,6 +9,7 @@ from tiny_encoders import config_of, documents, tokenizer_of
 from tiny_jobs import assert_identical
 from tiny_models import PAIRS
 from tiny_tasks import NextToken
+from widget_driver import Driver
 
 import seqlab as sl
 from seqlab.cli.main import main
@@ -134,9 +135,9 @@ task:
     again = sl.run_recipe(run.folder / "recipe.yaml", output_dir="again")
     assert_identical(run, again)
     assert sl.load_evaluation("again/evaluations/news-en-no").scores == there.scores
-    explorer = sl.OutputExplorer(back)
-    explorer._word.value = "Hund"
-    assert "2 of 16 examples" in explorer._training_title.value
+    explorer = Driver(sl.OutputExplorer(back))
+    explorer.set("Word", "Hund")
+    assert "Found in 2 of 16 training examples" in explorer.text
 
 
 def task_from_files(job, tiny_folder):

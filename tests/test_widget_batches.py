@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+from tiny_jobs import build
 from tiny_models import PAIRS
 from transformers import AutoTokenizer
 from widget_driver import HOSTILE, Driver, Markup
@@ -202,3 +203,25 @@ def test_a_cut_in_one_direction_is_not_shown_in_another(tiny_folder):
         sl.BatchViewer(sl.Translation(tiny_folder("t5"), corpora, max_length=50), batch_tokens=1000)
     )
     assert "1 to 2 of 2" in page.text and page.text.count("✂") == 1
+
+
+@pytest.mark.parametrize("job", ["prompted", "causal_lm"])
+def test_a_decoder_only_task_shows_its_labels_and_each_corpus(job):
+    task = build(job, {})
+    page, batch = Driver(sl.BatchViewer(task, batch_tokens=10_000)), next(task.batches(batch_tokens=10_000))
+    seen = chips(page)
+    while not page["Next sequences"].disabled:
+        page.click("Next sequences")
+        seen += chips(page)
+    assert [index for _, index, loss in seen if loss] == batch["labels"][batch["labels"] != NO_LOSS].tolist()
+    assert len(re.findall(r"\d+% of the", page.text.partition("The whole corpus")[2])) == 2
+
+
+def test_the_shares_of_an_update_are_those_that_training_logs(tiny_folder, tmp_path):
+    corpora = [PAIRS, sl.Corpus(PAIRS[::-1], weight=0.5, tag="<bt>")]
+    task = sl.Translation(tiny_folder("t5"), corpora, src_lang="en", tgt_lang="de")
+    text = Driver(sl.BatchViewer(task, batch_tokens=300)).text
+    logged = sl.train(task, tmp_path, steps=1, batch_tokens=300).history.filter(like="share").iloc[0]
+    assert len(logged) == 2 and logged.min() > 0
+    for name, share in logged.items():
+        assert f"{name.removeprefix('share_')} {share:.0%}" in text.partition("Key:")[0]

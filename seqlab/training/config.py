@@ -44,9 +44,9 @@ def _share(help: str) -> Any:
     return _number(None, help, check=partial(require_number, below=1), shapes_update=True)
 
 
-def _choice(choices: Sequence[str], **named: Any) -> Any:
+def _choice(help: str, choices: Sequence[str], **named: Any) -> Any:
     first, *others = choices
-    return _option(first, f"{first} (default), {', '.join(others)}", str, choices=choices, **named)
+    return _option(first, f"{help}: {first} (default), {', '.join(others)}", str, choices=choices, **named)
 
 
 def _steps_or_ratio(text: str) -> float:
@@ -74,40 +74,53 @@ def _check_trackers(_: str, value: Any) -> None:
 class TrainConfig:
     """The keywords of `train` that shape a run."""
 
-    steps: int | None = _count(None, "updates to train for", may_change=True)
-    epochs: int | None = _count(None, "passes over the corpus (default: 3)", stored=False)
+    steps: int | None = _count(None, "number of updates to train for", may_change=True)
+    epochs: int | None = _count(None, "number of passes over the corpus (default: 3)", stored=False)
     lr: float | None = _number(
-        None, "peak learning rate (default: from the size of the weights)", label="Peak rate"
+        None, "peak learning rate (default: chosen from the model)", label="Learning rate"
     )
     schedule: str | Callable[[int], float] = _choice(
-        sorted(SCHEDULE_OPTIONS, key=lambda name: name != "cosine"), label="Schedule"
+        "the learning-rate schedule",
+        sorted(SCHEDULE_OPTIONS, key=lambda name: name != "cosine"),
+        label="Schedule",
     )
     warmup: float | None = _number(
-        None, "steps, or a ratio (default: 0.1)", parse=_steps_or_ratio, label="Warm-up", may_change=True
+        None,
+        "length of the warm-up, in updates or as a fraction of the run (default: 0.1)",
+        parse=_steps_or_ratio,
+        label="Warm-up",
+        may_change=True,
     )
     optimizer: str | Callable[..., Any] = _choice(
-        ["adamw", "adamw-8bit", "adafactor", "rms-adamw"], label="Optimizer", shapes_update=True
+        "the optimizer",
+        ["adamw", "adamw-8bit", "adafactor", "rms-adamw"],
+        label="Optimizer",
+        shapes_update=True,
     )
-    weight_decay: float | None = _number(None, "default: 0", shapes_update=True)
+    weight_decay: float | None = _number(None, "weight decay (default: 0)", shapes_update=True)
     groups: Mapping[str, Mapping[str, float]] | None = _option(None)
     scale_embeddings: bool | None = _option(None, stored=False, shapes_update=True)
     clip_norm: float | None = _number(
         1.0, "largest gradient norm, or 0 for no clipping (default: 1)", shapes_update=True
     )
-    label_smoothing: float | None = _share("default: 0")
+    label_smoothing: float | None = _share("label smoothing, from 0 to 1 (default: 0)")
     dropout: float | None = _share("dropout rate during this run (default: the model's own)")
     batch_tokens: int | None = _count(
-        None, "tokens in an update, without padding", label="Tokens an update", shapes_update=True
+        None, "tokens in an update, without padding", label="Tokens per update", shapes_update=True
     )
     micro_batch_tokens: int | None = _count(
         None,
         "padded tokens in one forward pass; lower it to save memory",
-        label="Tokens a pass",
+        label="Tokens per pass",
         may_change=True,
         shapes_update=True,
     )
     precision: str = _choice(
-        ["auto", "fp32", "bf16", "fp16"], label="Precision", may_change=True, shapes_update=True
+        "the floating-point precision",
+        ["auto", "fp32", "bf16", "fp16"],
+        label="Precision",
+        may_change=True,
+        shapes_update=True,
     )
     gradient_checkpointing: bool | None = _option(
         None,
@@ -120,14 +133,23 @@ class TrainConfig:
         "auto", "replay CUDA graphs, and compile layers in long runs", bool, _check_compile, may_change=True
     )
     lora: Any = _option(
-        None, "train adapters (default rank: 16)", check=_check_lora, label="LoRA rank", shapes_update=True
+        None,
+        "train LoRA adapters, not the whole model (default rank: 16)",
+        check=_check_lora,
+        label="LoRA rank",
+        shapes_update=True,
     )
     quantize: str | None = _option(
-        None, "4bit: hold a LoRA run's frozen weights in 4 bits", str, choices=["4bit"], shapes_update=True
+        None,
+        "give 4bit to hold a LoRA run's frozen weights in 4 bits (QLoRA)",
+        str,
+        choices=["4bit"],
+        label="Quantize",
+        shapes_update=True,
     )
     merge: bool = _option(True, "end a LoRA run by merging its adapter (default: on)", bool, may_change=True)
     devices: int | None = _count(
-        None, "GPUs of this machine to train on, or CPU processes (default: 1)", stored=False
+        None, "number of GPUs, or of CPU processes, to train on (default: 1)", stored=False
     )
     fsdp: bool = _option(False, "shard the model between the processes", bool, may_change=True)
     report_to: Any = _option(
@@ -137,7 +159,7 @@ class TrainConfig:
         _check_trackers,
         stored=False,
     )
-    seed: int = _count(0, "default: 0", least=0, label="Seed", shapes_update=True)
+    seed: int = _count(0, "the random seed (default: 0)", least=0, label="Seed", shapes_update=True)
     save_every: int | None = _count(None, "updates between checkpoints", may_change=True)
     checkpoint_minutes: float = _number(10.0, "minutes between checkpoints (default: 10)", may_change=True)
     keep_checkpoints: int = _count(2, "how many checkpoints to keep (default: 2)", may_change=True)

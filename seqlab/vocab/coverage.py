@@ -71,6 +71,7 @@ class Coverage:
         characters: A table with a row for each lost or altered character, the most frequent first.
         line_tokens_per_word: The tokens per word of each line.
         examples: For each character in `characters`, a few lines that contain it.
+        caveat: What these numbers do not show about this tokenizer, if anything.
     """
 
     lines: int
@@ -80,7 +81,7 @@ class Coverage:
     characters: pd.DataFrame
     line_tokens_per_word: NDArray[np.float32]
     examples: dict[str, list[str]]
-    _caveat: str = ""
+    caveat: str = ""
     _notes: tuple[str, ...] = ()
 
     def figures(self) -> dict[str, str]:
@@ -92,7 +93,8 @@ class Coverage:
             "tokens a word": f"{self.tokens_per_word:.2f}",
         }
 
-    def _verdict(self) -> str:
+    def verdict(self) -> str:
+        """What is lost or altered, in a sentence."""
         if number := len(self.characters):
             shown = f" Here are the {_SHOWN_ROWS} commonest; .characters has all." * (number > _SHOWN_ROWS)
             verdict = f"{counted(number, 'character')} lost or altered.{shown}"
@@ -100,7 +102,7 @@ class Coverage:
             verdict = "No single character is at fault, but some words or spaces do not come back."
         else:
             verdict = "No character is lost or altered."
-        return f"{verdict} {self._caveat}".strip()
+        return f"{verdict} {self.caveat}".strip()
 
     def _rows(self) -> list[dict[str, Any]]:
         rows = self.characters.head(_SHOWN_ROWS).to_dict("records")
@@ -108,7 +110,7 @@ class Coverage:
         return [row | {"becomes": names.get(row["becomes"], row["becomes"])} for row in rows]
 
     def __repr__(self) -> str:
-        lines = [", ".join(f"{value} {label}" for label, value in self.figures().items()), self._verdict()]
+        lines = [", ".join(f"{value} {label}" for label, value in self.figures().items()), self.verdict()]
         rows = self._rows()
         width = max((len(row["name"]) for row in rows), default=0)
         # Users' text comes last, as its width in a terminal cannot be known.
@@ -120,7 +122,7 @@ class Coverage:
         return "\n".join([*lines, *self._notes])
 
     def _repr_html_(self) -> str:
-        html = headline(self.figures()) + f"<p>{as_html(self._verdict())}</p>"
+        html = headline(self.figures()) + f"<p>{as_html(self.verdict())}</p>"
         html += "".join(f"<div>{as_html(note)}</div>" for note in self._notes)
         rows = [row | {"example": _highlighted(row["example"], row["character"])} for row in self._rows()]
         header = [name.replace("_", " ") for name in _COLUMNS]
@@ -229,6 +231,6 @@ def coverage(
         characters=_character_table(trip, counts, examples),
         line_tokens_per_word=np.array(ratios, dtype=np.float32),
         examples=dict(examples),
-        _caveat=_caveat(trip) or _cost_of_bytes(loaded, tokens / words, is_lossless=not counts),
+        caveat=_caveat(trip) or _cost_of_bytes(loaded, tokens / words, is_lossless=not counts),
         _notes=tuple(punctuation.remarks()),
     )

@@ -15,7 +15,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..arrays import NO_LOSS
+from ..arrays import NO_LOSS, Ints
 from ..batching.batch import Batch, Side
 from ..corpora.addresses import address_text
 from ..display.html import Html, as_html, headline, table
@@ -174,6 +174,15 @@ def sequence_view(
 Guesses: TypeAlias = Sequence[tuple[int, Sequence[tuple[str, float]]]]
 
 
+def _shares(batch: Batch, labels: Ints) -> str:
+    """Say which share of the `labels` [sequences] each group has, if the task has several."""
+    names = dict.fromkeys([*batch.shares, *([] if batch.groups is None else np.unique(batch.groups))])
+    if len(names) < 2 or not labels.any():
+        return ""
+    shares = (f"{as_html(name)} {labels[batch.groups == name].sum() / labels.sum():.0%}" for name in names)
+    return f"<div>Share of the tokens trained on in this update: {' · '.join(shares)}</div>"
+
+
 def batch_summary(task: Task, batch: Batch) -> Html:
     """Show the size of an update, its share of padding, and the number of labels for each loss."""
     numbers: dict[str, object] = {
@@ -184,7 +193,7 @@ def batch_summary(task: Task, batch: Batch) -> Html:
     counts = task.counts(batch)
     for name, rows in counts.items():
         numbers[f"labels for the {name} loss" if len(counts) > 1 else "tokens trained on"] = int(rows.sum())
-    return headline(numbers)
+    return Html(headline(numbers) + _shares(batch, next(iter(counts.values()))))
 
 
 def guess_table(batch: Batch, row: int, guesses: Guesses, spelling: Spelling) -> Html:

@@ -281,7 +281,7 @@ class CoverageExplorer(View):
         self._plot.show(length_plot(reports))
         damaged = damaged_characters(reports)
         worst = min(reports.values(), key=lambda report: report.round_trip_rate)
-        self._summary.show(script_summary(damaged) if damaged else worst._verdict())
+        self._summary.show(script_summary(damaged) if damaged else worst.verdict())
         self._characters.show(damaged)
         self._show_typed()
 

@@ -33,7 +33,7 @@ def rates(reports: Mapping[str, Coverage]) -> Html:
     lines, *names = each[0]
     numbers = {lines: each[0][lines]} | {name: " → ".join(one[name] for one in each) for name in names}
     caveats = "".join(
-        f"<div>{as_html(report._caveat.replace('This tokenizer', name))}</div>"
+        f"<div>{as_html(report.caveat.replace('This tokenizer', name))}</div>"
         for name, report in reports.items()
     )
     return Html(heading(" → ".join(reports)) + headline(numbers) + caveats)
