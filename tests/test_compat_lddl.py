@@ -14,7 +14,7 @@ from lddl_shards import PIECES, npy, numbers_in, write_numbered, write_rows
 from torch.utils.data import DataLoader
 
 from seqlab.compat import BertPretrainBinned, BertPretrainDataset, get_bert_pretrain_data_loader
-from seqlab.compat.lddl.rows import Deal, shuffled
+from seqlab.compat.lddl.rows import Partition, shuffled
 from seqlab.shards.layout import ShardFile
 
 ROW = {"A": "the [MASK]", "B": "dog ##s", "is_random_next": True}
@@ -63,8 +63,8 @@ def test_the_worked_batch(tmp_path, load):
 def test_the_worked_order(tmp_path, load):
     write_numbered(tmp_path, [3, 3, 3, 4])
     assert order(load()) == [5, 3, 1, 10, 0, 2, 11, 12, 7, 6, 9, 4]
-    deal = Deal([ShardFile(number, 3, frozenset()) for number in range(4)], ranks=1, workers=1)
-    assert [[file.path for file in deal.share(12345 + epoch, 0, 0)[0]] for epoch in (0, 1)] == [
+    partition = Partition([ShardFile(number, 3, frozenset()) for number in range(4)], ranks=1, workers=1)
+    assert [[file.path for file in partition.share(12345 + epoch, 0, 0)[0]] for epoch in (0, 1)] == [
         [3, 2, 0, 1],
         [3, 2, 1, 0],
     ]
@@ -97,7 +97,7 @@ def test_the_buffer_is_the_one_that_moves_rows_singly(rows, size, factor, chunk,
             buffer[slot] = row
     chance.shuffle(buffer)
     tables = (pa.table({"row": range(start, min(rows, start + chunk))}) for start in range(0, rows, chunk))
-    mixed = shuffled(tables, quota=quota, size=size, warmup_factor=factor, chance=random.Random(7))
+    mixed = shuffled(tables, quota=quota, size=size, warmup_factor=factor, rng=random.Random(7))
     assert [row for table in mixed for row in table[0].to_pylist()] == (expected + buffer)[:quota]
 
 

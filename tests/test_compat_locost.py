@@ -225,6 +225,14 @@ def test_the_collator_truncates_without_labels_and_asks_for_a_length(tokenizer):
         DataCollator(tokenizer, truncate=True)
 
 
+@pytest.mark.parametrize("unlabelled", [0, 1])
+def test_the_collator_refuses_a_batch_with_only_some_labels(tokenizer, unlabelled):
+    examples = [{"input_ids": [5, 1], "labels": [7, 1]} for _ in range(2)]
+    del examples[unlabelled]["labels"]
+    with pytest.raises(sl.InputError, match=f"Example {unlabelled} of this batch.* has no labels"):
+        DataCollator(tokenizer)(examples)
+
+
 def test_compute_loss_is_the_mean_of_every_batch_without_dropout():
     class Echo(torch.nn.Dropout):
         def forward(self, losses):

@@ -245,7 +245,7 @@ def test_save_writes_what_upstream_does_and_a_model_object_follows(tiny_folder, 
         ({"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"cycles": 2}}, "lr_scheduler_kwargs"),
         ({"lr_scheduler_type": "greedy"}, "lr_scheduler_type"),
         ({"resume_from_checkpoint": True}, "no checkpoint"),
-        ({"resume_from_checkpoint": "checkpoint-500"}, "not a checkpoint of seqlab's"),
+        ({"resume_from_checkpoint": "checkpoint-500"}, "not a seqlab checkpoint"),
         ({"dataloader_drop_last": True, "per_device_train_batch_size": 11}, "dataloader_drop_last"),
     ],
 )

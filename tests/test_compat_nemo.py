@@ -403,7 +403,7 @@ def test_a_config_is_validated(data, message):
         ({"data_prefix": ["absent"]}, r"no file .*absent\.idx"),
         ({"splits_string": "9,1"}, "three numbers"),
         ({"train_valid_test_num_samples": [10**9, 1, 1]}, "limit of 100,000,000"),
-        ({"tokenizer": "t5-small"}, "must be a loaded one"),
+        ({"tokenizer": "t5-small"}, "must be a loaded transformers or NeMo"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -95,7 +95,8 @@ def test_prompts_alone():
 def test_cut_and_dropped_rows_are_counted(capsys):
     conversations = [{"input": "5", "output": "6 7 8"}], [], [{"input": "5 5 5", "output": "6"}]
     assert list(map(spelled, unpacked(rows_of(*conversations), max_length=4))) == ["1 5 6* 7*"]
-    told = "Dropped 1 row with an empty conversation. Dropped 1 row with no token with loss. Cut 1 row to 4"
+    told = "Dropped 1 row with an empty conversation. Dropped 1 row with no token to train on. "
+    told += "Truncated 1 row to 4"
     assert told in capsys.readouterr().err
     assert process(rows_of(conversations[2]), True, Numbers(), 4).length == []
 
@@ -174,7 +175,7 @@ def test_splits_samples_and_shuffles():
         ({"do_dataset_tokenization": False}, "lacks 'input_ids'"),
         ({"dataset_map_fn": "sql_map_fn"}, "lacks 'context'. Its columns are conversation"),
         ({"rename_maps": [("talk", "text")]}, "Unknown column in rename_maps 'talk'"),
-        ({"dataset_map_fn": lambda row: {"conversation": [{"input": "a"}]}}, "a text as its 'output'"),
+        ({"dataset_map_fn": lambda row: {"conversation": [{"input": "a"}]}}, "a string as its 'output'"),
     ],
 )
 def test_refusals(options, message):
@@ -359,7 +360,7 @@ def test_a_config_that_mmengine_dumped(tmp_path, tiny_folder, monkeypatch):
     (tmp_path / "my_loader.py").write_text("def load_dataset(): pass")
     monkeypatch.syspath_prepend(tmp_path)
     for option in ("dataset", "tokenizer", "template_map_fn"):
-        with pytest.raises(InputError, match=r"'my_loader\.load_dataset', and seqlab imports nothing"):
+        with pytest.raises(InputError, match=r"'my_loader\.load_dataset', but seqlab imports nothing"):
             compat.process_hf_dataset(**dumped | {option: {"type": "my_loader.load_dataset"}})
     assert "my_loader" not in sys.modules
 
@@ -372,7 +373,7 @@ def test_the_steps_one_by_one_give_what_process_gives(said):
     made = compat.add_template_to_dataset(made, template, 4)
     made = compat.tokenize_dataset(made, Numbers(), 12, False, True, True, 4)
     made = compat.pack_dataset(made, 12, True, True, 4).map(compat.get_lengths)
-    assert "Dropped 1 row with an empty conversation" in said() and "Cut 4 rows to 12 tokens" in said()
+    assert "Dropped 1 row with an empty conversation" in said() and "Truncated 4 rows to 12 tokens" in said()
     whole = process(splits, True, Numbers(), 12, "alpaca_map_fn", template, use_varlen_attn=True)
     assert made.to_dict() == whole.to_dict() and whole[0]["indexes"] == whole[0]["position_ids"]
     batch = default_collate_fn([whole[0]], use_varlen_attn=True)["data"]

@@ -14,7 +14,7 @@ from ...vocab.embeddings import STOCK_SIZE
 
 # %% ../../../nbs/compat/machine/codes.ipynb #7efcf473
 def recall_added_codes(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Make an `M2M100Tokenizer` accept every code that it has a token for. True if it had forgotten any."""
+    """Make an `M2M100Tokenizer` accept every code that it has a token for. Return whether any was missing."""
     if not isinstance(tokenizer, M2M100Tokenizer):
         return False
     known = len(tokenizer.lang_code_to_id)
@@ -31,19 +31,24 @@ def _missing_tokens(tokenizer: PreTrainedTokenizerBase, code: str) -> list[str]:
         return [form.format(each) for each in new_codes(tokenizer, [code])]
     if code.isalpha() or code.split() != [code]:
         raise InputError(
-            f"This model has no language codes, and as a token {code!r} could not be told from ordinary "
-            "text. It needs none to be trained; for a tag, use a form such as '>>fra<<'."
+            f"This model has no language codes, and a token {code!r} would be confused with ordinary text. "
+            "The model can be trained without one. If you want a tag, use a form such as '>>fra<<'."
         )
     return [] if code in tokenizer.all_special_tokens else [code]
 
 
 def add_lang_code_to_tokenizer(tokenizer: PreTrainedTokenizerBase, lang_code: str) -> None:
-    """Give `tokenizer` a special token for `lang_code`, unless it has one. No other id moves."""
+    """Add a special token for a language to a tokenizer, in place. Existing tokens keep their ids.
+
+    Args:
+        tokenizer: A loaded tokenizer. It is not changed if it already has this code.
+        lang_code: The code, in the model's own form, such as "bkw_Latn" for NLLB.
+    """
     recall_added_codes(tokenizer)
     if not (tokens := _missing_tokens(tokenizer, lang_code)):
         return
     known = sorted(language_codes(tokenizer).values())
-    # M2M100's own codes may have ids without being counted, and the new one must come after them.
+    # M2M100's own codes may have ids beyond len(tokenizer), and the new one must come after them.
     uncounted = tokenizer.convert_ids_to_tokens([index for index in known if index >= len(tokenizer)])
     tokenizer.init_kwargs.setdefault(STOCK_SIZE, len(tokenizer) + len(uncounted))
     tokenizer.add_special_tokens(
