@@ -15,13 +15,13 @@ from .audit import add_audit
 from .chat import add_chat, add_reply
 from .coverage import add_coverage
 from .demo import add_demo
-from .denoising import add_denoising, add_tokenize
+from .denoising import add_causal_lm, add_denoising, add_tokenize
 from .masked_lm import add_masked_lm, add_shards
 from .scoring import add_score
 from .studies import add_compare, add_evaluate, add_run
 from .summarization import add_summarization, add_summarize
 from .training import STOPPED
-from .translation import add_export, add_translate, add_translation
+from .translation import add_back_translate, add_export, add_translate, add_translation
 from ..errors import InputError
 
 # %% ../../nbs/cli/main.ipynb #552525fb
@@ -43,7 +43,9 @@ def _parser() -> ArgumentParser:
     add_chat(jobs)
     add_masked_lm(jobs)
     add_denoising(jobs)
+    add_causal_lm(jobs)
     add_translate(commands)
+    add_back_translate(commands)
     add_export(commands)
     add_summarize(commands)
     add_reply(commands)

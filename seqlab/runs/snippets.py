@@ -27,14 +27,27 @@ def _loading(auto_class: str) -> list[str]:
     ]
 
 
+def _prompted(prompt: str) -> list[str]:
+    return [
+        f"prompt = {prompt!r}",
+        'text = prompt.replace("{source}", " ".join(unicodedata.normalize("NFC", text).split()))',
+        'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt")',
+        'ids = model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"])',
+        'output = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()',
+    ]
+
+
 def _text_to_text(usage: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    lines = ["import unicodedata", "", *_loading("AutoModelForSeq2SeqLM")]
+    auto_class = "AutoModelForCausalLM" if "prompt" in usage else "AutoModelForSeq2SeqLM"
+    lines = ["import unicodedata", "", *_loading(auto_class)]
     if code_format(tokenizer) and usage.get("src_lang"):
         lines.append(f"tokenizer.src_lang = {usage['src_lang']!r}")
     lines += ["", 'text = "Your text goes here."']
     if usage.get("moses"):
         lines.insert(2, "from sacremoses import MosesPunctNormalizer")
         lines.append("text = MosesPunctNormalizer().normalize(text)")
+    if "prompt" in usage:
+        return lines + _prompted(usage["prompt"])
     return [
         *lines,
         f'text = {usage.get("prefix", "")!r} + " ".join(unicodedata.normalize("NFC", text).split())',
@@ -77,6 +90,16 @@ def _denoising(usage: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> 
     ]
 
 # %% ../../nbs/runs/snippets.ipynb #aeac2802
+def _causal_lm(usage: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    return [
+        *_loading("AutoModelForCausalLM"),
+        "",
+        f'text = {usage["start_token"]!r} + "Your text goes"  # each document starts with this token',
+        'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt")',
+        "output = tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0], skip_special_tokens=True)",
+    ]
+
+
 class Usage(NamedTuple):
     """The Hub's tag for the models of one task, and the function that writes their example code."""
 
@@ -92,6 +115,7 @@ USAGES = {
     "Translation": Usage("translation", _text_to_text),
     "Summarization": Usage("summarization", _text_to_text),
     "Chat": Usage("text-generation", _chat),
+    "CausalLM": Usage("text-generation", _causal_lm),
     "MaskedLM": Usage("fill-mask", _masked_lm),
     "Denoising": Usage(None, _denoising),
 }

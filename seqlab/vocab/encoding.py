@@ -8,6 +8,7 @@ __all__ = ['special_ends', 'special_tokens', 'encode_within', 'encode_texts', 't
 # %% ../../nbs/vocab/encoding.ipynb #3a08a380
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def _ends(tokenizer: PreTrainedTokenizerBase, target: bool) -> tuple[list[int], 
 
 
 def special_ends(tokenizer: PreTrainedTokenizerBase, *, target: bool = False) -> tuple[int, int]:
-    """How many special ids lead and trail each row of `encode_texts`."""
+    """How many special ids `encode_texts` puts before and after each text."""
     leading, trailing = _ends(tokenizer, target)
     return len(leading), len(trailing)
 
@@ -101,8 +102,9 @@ def encode_within(
     target: bool = False,
     prefix: str = "",
     moses: bool = False,
+    keep_whitespace: bool = False,
 ) -> tuple[list[list[int]], list[int]]:
-    """The rows of `encode_texts`, cut to `limit` ids with their closing tokens, and their uncut lengths."""
+    """The result of `encode_texts` truncated to `limit` ids, and the lengths before truncation."""
     leading, trailing = _ends(tokenizer, target)
     special = special_tokens(tokenizer)
     if any(token in prefix for token in special.values()):  # in a prefix, a special token is meant as one
@@ -111,7 +113,8 @@ def encode_within(
     prefix = unicodedata.normalize("NFC", prefix)
     rows: list[list[int]] = []
     lengths: list[int] = []
-    for group in _calls(prefix + prepare_text(text, moses=moses) for text in texts):
+    prepare = partial(unicodedata.normalize, "NFC") if keep_whitespace else partial(prepare_text, moses=moses)
+    for group in _calls(prefix + prepare(text) for text in texts):
         numbers, parts = zip(*group, strict=True)
         for number, ids in zip(numbers, _bare_ids(tokenizer, list(parts), target, special), strict=True):
             if number == len(rows):
@@ -164,9 +167,9 @@ def _decoded(tokenizer: PreTrainedTokenizerBase, rows: Iterable[list[int]]) -> I
 def decode_texts(
     tokenizer: PreTrainedTokenizerBase, rows: Iterable[Any], *, target: bool = True
 ) -> list[str]:
-    """The NFC text of each row of ids, without special tokens, language codes or -100.
+    """The NFC text of each sequence of ids, without special tokens, language codes or -100.
 
-    target: whether the rows are targets, and not sources. That matters if each side has its own vocabulary.
+    `target` says whether they are targets or sources. That matters if each side has its own vocabulary.
     """
     lists = (row.tolist() if hasattr(row, "tolist") else row for row in rows)
     has_two = getattr(tokenizer, "separate_vocabs", False)

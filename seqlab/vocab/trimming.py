@@ -30,7 +30,7 @@ from seqlab.vocab.embeddings import (
     rows_in_use,
     token_tensors,
 )
-from .kept_tokens import needed_tokens
+from .kept_tokens import needed_tokens, verbatim_ids
 from .renumbering import keep_only, put_back, renumberable
 
 # %% ../../nbs/vocab/trimming.ipynb #e8be52ee
@@ -78,11 +78,24 @@ def _ids_in(other: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerBase) 
 # %% ../../nbs/vocab/trimming.ipynb #7c438ef5
 @torch.no_grad()
 def trim_vocabulary(
-    model: ModelSource, tokenizer: TokenizerSource | None, texts: Iterable[Any]
+    model: ModelSource,
+    tokenizer: TokenizerSource | None,
+    texts: Iterable[Any],
+    *,
+    verbatim: Iterable[str] = (),
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Copies of `model` and `tokenizer` with only the tokens of `texts`, special ones and single characters.
+    """Make copies of a model and its tokenizer without the tokens that a corpus does not use.
 
-    `texts` is read once: a string, strings, pairs or a dataset. Put any prefix of the model's among them.
+    Special tokens, added tokens and single characters are kept, so any word can still be spelled.
+
+    Args:
+        model: A loaded model, or its Hub name or folder. It is not changed.
+        tokenizer: Its tokenizer, or None to load the model's own.
+        texts: A string, a list of strings, pairs of strings, or a dataset. Include the model's prefix.
+        verbatim: More texts, whose line breaks and indentation are kept, such as rendered conversations.
+
+    Returns:
+        The trimmed model and its tokenizer. Tokens have new ids, but `texts` are split as before.
     """
     model, full = load_any_model(model, tokenizer)
     if rows_in_use(model, full) < len(full):  # the tokenizer was extended without it
@@ -95,12 +108,13 @@ def trim_vocabulary(
     named = [
         index for place in _named_ids(model) for index in _flat(getattr(*place)) if 0 <= index < len(full)
     ]
+    named += verbatim_ids(full, verbatim)
     small = keep_only(
         full, needed_tokens(full, chain([first], batches)) | {*full.convert_ids_to_tokens(named)}
     )
 
     kept, rows = _ids_in(full, small), len(model.get_input_embeddings().weight)
-    # bart-large-cnn has no row for its mask, nor M2M100 for the pieces that are only steps to longer ones.
+    # bart-large-cnn has no mask embedding, and M2M100 has none for tokens that only lead to longer ones.
     chosen = torch.tensor([index if index < rows else full.unk_token_id for index in kept])
     tensors = [tensor.index_select(axis, chosen.to(tensor.device)) for tensor, axis in token_tensors(model)]
     trimmed = _with_tensors(model, tensors, {old: new for new, old in enumerate(kept)})
@@ -142,9 +156,16 @@ def restore_vocabulary(
     tokenizer: TokenizerSource | None = None,
     full_tokenizer: TokenizerSource | None = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Copies of a trimmed `model` and its tokenizer that have all the tokens of `full` again, at their ids.
+    """Make copies of a trimmed model and its tokenizer that have all the original tokens again.
 
-    Tokens that were trimmed away get their rows from `full`. All other weights are those of `model`.
+    Args:
+        model: The trimmed model, loaded or as a folder. Its weights are used for everything that it has.
+        full: The model that it was trimmed from. It gives the embeddings of the tokens that were removed.
+        tokenizer: The trimmed tokenizer, if it is not in the folder of `model`.
+        full_tokenizer: The original tokenizer, if it is not in the folder of `full`.
+
+    Returns:
+        The model and its tokenizer. The original tokens have their old ids, and new tokens follow them.
     """
     (model, small), (full, stock) = load_any_model(model, tokenizer), load_any_model(full, full_tokenizer)
     _check_related(model, full)

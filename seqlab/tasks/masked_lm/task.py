@@ -25,7 +25,7 @@ from ...corpora.addresses import AddressBook
 from ...corpora.documents import read_documents
 from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number
-from ...inference.generate import length_limit
+from ...inference.inputs import length_limit
 from ...losses.cross_entropy import Loss, loss_from_logits
 from ...models.loading import Loading, ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
 from ...models.precision import Dtype
@@ -38,9 +38,9 @@ from seqlab.tasks.encoders import (
     has_next_sentence_head,
     load_encoder,
     most_tokens,
-    pretraining_lr,
 )
 from .examples import DocumentRows, ShardRows
+from ..pretraining.new_models import pretraining_lr
 from ..vocabulary import Vocabulary, report_added
 from ...text.preparation import prepare_text
 from ...training.lazy import LazyTask
