@@ -338,7 +338,7 @@ def test_tokens_in_greedy_confidence_and_attentions_off(tiny_folder):
 
 def test_closing_frees_only_a_model_that_the_engine_loaded(tiny_folder):
     with HuggingFaceNmtEngine(tiny_folder("marian")) as engine:
-        loaded = weakref.ref(engine._translator.model.lm_head)
+        loaded = weakref.ref(engine._decoder.translator.model.lm_head)
     assert loaded() is None
     with pytest.raises(RuntimeError, match="closed"):
         engine.translate("Hello")

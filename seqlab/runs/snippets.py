@@ -55,7 +55,7 @@ def _text_to_text(usage: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) 
         "output = tokenizer.decode(ids[0], skip_special_tokens=True)",
     ]
 
-
+# %% ../../nbs/runs/snippets.ipynb #258f9510
 def _chat(usage: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[str]:
     options = f", **{dict(own)!r}" if (own := usage.get("template_options")) else ""
     return [

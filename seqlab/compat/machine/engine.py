@@ -7,7 +7,7 @@ __all__ = ['Segment', 'AlignedWordPair', 'WordAlignmentMatrix', 'TranslationResu
 
 # %% ../../../nbs/compat/machine/engine.ipynb #48e13d17
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -134,6 +134,67 @@ def _device(device: int | str | torch.device | None) -> str | torch.device | Non
     return device
 
 
+def _load_translator(
+    model: ModelSource,
+    device: str | torch.device | None,
+    src_lang: str | None,
+    tgt_lang: str | None,
+    prefix: str | None,
+) -> Translator:
+    loaded, tokenizer = load_for_use(model, None, Placement(model, device, "float32"))
+    recall_added_codes(tokenizer)
+    if prefix is None and not recall_usage(loaded.config, "translation"):
+        prefix = resolve_direction(loaded.config, tokenizer, src_lang, tgt_lang).prefix
+    limit = longest_source(loaded.config)
+    return Translator(
+        loaded, tokenizer=tokenizer, prefix=prefix, src_lang=src_lang, tgt_lang=tgt_lang, max_length=limit
+    )
+
+
+def _read(translator: Translator, segments: list[Segment]) -> list[Source]:
+    for number, segment in enumerate(segments, 1):
+        if not isinstance(segment, Sequence) or not all(isinstance(token, str) for token in segment):
+            raise InputError(f"Segment number {number} is neither a string nor a list of tokens.")
+    reader = translator.reader
+    texts = iter(reader.read([each for each in segments if isinstance(each, str)]))
+    return [next(texts) if isinstance(each, str) else reader.read_tokens(each) for each in segments]
+
+# %% ../../../nbs/compat/machine/engine.ipynb #447b40ec
+@dataclass
+class _Decoder:
+    """Translates in batches, and multiplies the batch size by `backoff` when the memory runs out."""
+
+    translator: Translator
+    options: dict[str, Any]
+    attention: bool
+    batch_size: int
+    backoff: float
+    native: bool = field(default_factory=_has_machine_py)
+
+    def translate(self, n: int, segments: list[Segment]) -> list[list[TranslationResult]]:
+        model, reader = self.translator.model, self.translator.reader
+        sources = _read(self.translator, segments)
+        options = {"num_beams": model.generation_config.num_beams or 1, **self.options}
+        while True:
+            inspector = Inspector(
+                model, reader, options, batch_size=self.batch_size, n=n, attention=self.attention
+            )
+            try:
+                with without_retries():
+                    found = inspector.inspect(sources)
+                # A blank segment has one empty result. It is repeated, so that every segment has n.
+                return [
+                    [_result(each, inspector.uses_beams, self.native) for each in (best * n)[:n]]
+                    for best in found
+                ]
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self.backoff >= 0.9999 or self.batch_size == 1:
+                    raise
+            clear_device_cache(garbage_collection=True)  # only now, as the error kept the tensors alive
+            self.batch_size = max(1, min(self.batch_size - 1, round(self.batch_size * self.backoff)))
+            notify(f"The memory ran out, so the batch size is now {self.batch_size}.")
+
+# %% ../../../nbs/compat/machine/engine.ipynb #3349543f
 class HuggingFaceNmtEngine:
     """Translates with machine.py's interface. A segment is a string, or a list of subword tokens.
 
@@ -165,24 +226,12 @@ class HuggingFaceNmtEngine:
     ) -> None:
         require_whole_number("batch_size", batch_size)
         require_number("oom_batch_size_backoff_mult", oom_batch_size_backoff_mult)
-        loaded, tokenizer = load_for_use(model, None, Placement(model, _device(device), "float32"))
-        recall_added_codes(tokenizer)
-        if prefix is None and not recall_usage(loaded.config, "translation"):
-            prefix = resolve_direction(loaded.config, tokenizer, src_lang, tgt_lang).prefix
-        self._translator: Translator | None = Translator(
-            loaded,
-            tokenizer=tokenizer,
-            prefix=prefix,
-            src_lang=src_lang,
-            tgt_lang=tgt_lang,
-            max_length=longest_source(loaded.config),
-        )
-        self._tokenizer = self._translator.tokenizer
-        self._options = {name: value for name, value in options.items() if name not in _PIPELINE_OPTIONS}
-        generation_settings(loaded, self._options)
-        self._batch_size, self._backoff = batch_size, oom_batch_size_backoff_mult
-        self._attention = output_attentions is None or output_attentions
-        self._native = _has_machine_py()
+        translator = _load_translator(model, _device(device), src_lang, tgt_lang, prefix)
+        options = {name: value for name, value in options.items() if name not in _PIPELINE_OPTIONS}
+        generation_settings(translator.model, options)  # refuses a wrong option now, and not at first use
+        attention, backoff = output_attentions is None or output_attentions, oom_batch_size_backoff_mult
+        self._decoder: _Decoder | None = _Decoder(translator, options, attention, batch_size, backoff)
+        self._tokenizer = translator.tokenizer
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -203,42 +252,13 @@ class HuggingFaceNmtEngine:
 
     def translate_n_batch(self, n: int, segments: Iterable[Segment]) -> list[list[TranslationResult]]:
         """Translate several `segments`, and return a list of the `n` best results for each, best first."""
-        if (translator := self._translator) is None:
+        if self._decoder is None:
             raise RuntimeError("This engine has been closed. Make a new one.")
-        sources = self._read(translator, [segments] if isinstance(segments, str) else list(segments))
-        model, attention = translator.model, self._attention
-        options = {"num_beams": model.generation_config.num_beams or 1, **self._options}
-        while True:
-            inspector = Inspector(
-                model, translator.reader, options, batch_size=self._batch_size, n=n, attention=attention
-            )
-            try:
-                with without_retries():
-                    found = inspector.inspect(sources)
-                # A blank segment gets its one empty result as often as any other gets results.
-                return [
-                    [_result(each, inspector.uses_beams, self._native) for each in (best * n)[:n]]
-                    for best in found
-                ]
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or self._backoff >= 0.9999 or self._batch_size == 1:
-                    raise
-            clear_device_cache(garbage_collection=True)  # only now, as the error kept the tensors alive
-            self._batch_size = max(1, min(self._batch_size - 1, round(self._batch_size * self._backoff)))
-            notify(f"The memory ran out, so the batch size is now {self._batch_size}.")
-
-    @staticmethod
-    def _read(translator: Translator, segments: list[Segment]) -> list[Source]:
-        for number, segment in enumerate(segments, 1):
-            if not isinstance(segment, Sequence) or not all(isinstance(token, str) for token in segment):
-                raise InputError(f"Segment number {number} is neither a string nor a list of tokens.")
-        reader = translator.reader
-        texts = iter(reader.read([each for each in segments if isinstance(each, str)]))
-        return [next(texts) if isinstance(each, str) else reader.read_tokens(each) for each in segments]
+        return self._decoder.translate(n, [segments] if isinstance(segments, str) else list(segments))
 
     def close(self) -> None:
         """Release the model's memory. A loaded model that the caller passed in is not affected."""
-        self._translator = None
+        self._decoder = None
         clear_device_cache(garbage_collection=True)
 
     def __enter__(self) -> Self:

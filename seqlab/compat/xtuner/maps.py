@@ -93,7 +93,7 @@ def alpaca_zh_map_fn(example: Row) -> Mapped:
     """
     return _turn(_joined(example["instruction_zh"], example.get("input_zh")), example["output_zh"])
 
-
+# %% ../../../nbs/compat/xtuner/maps.ipynb #54909c3e
 def openorca_map_fn(example: Row) -> Mapped:
     """Convert a row of OpenOrca.
 
