@@ -71,7 +71,7 @@ def test_a_mixed_run_resumes_exactly_and_only_at_its_temperature(tiny_folder, tm
 
 def test_a_family_without_codes_needs_a_prefix_for_each_target(tiny_folder):
     corpora = {("en", "de"): GERMAN, ("en", "yo"): NEW}
-    with pytest.raises(sl.InputError, match="whether to write de or yo"):
+    with pytest.raises(sl.InputError, match="whether to generate de or yo"):
         sl.Translation(tiny_folder("bart"), corpora)
     task = sl.Translation(tiny_folder("bart"), corpora, prefix={each: f"{each[1]}: " for each in corpora})
     texts = task.tokenizer.batch_decode(next(task.batches())["input_ids"], skip_special_tokens=True)

@@ -197,7 +197,7 @@ def test_the_first_reference_is_trained_on_and_the_best_is_scored(tiny_folder):
         tiny_folder("t5"), records, valid=records, columns=("text", "titles"), generation=SHORT
     )
     assert task.tokenizer.batch_decode(next(task.batches())["labels"]) == ["A dog.</s>"]
-    assert "several references in 1 row" in repr(task.report)
+    assert "several references in 1 example" in repr(task.report)
     [output] = task.predict([0])
     assert (output.source, output.references) == ("The cat drinks. It is milk.", records[0]["titles"])
     assert task.score([output._replace(prediction="The cat drinks milk.")])["rouge2"] == 1
