@@ -30,6 +30,7 @@ def broken_links(site: Path) -> list[str]:
             target = (
                 (site if name.startswith("/") else path.parent) / (name or path.name).lstrip("/")
             ).resolve()
+            target = target / "index.html" if target.is_dir() else target
             exists = target.is_file() and target.is_relative_to(site)
             if not exists or (target in pages and anchor not in pages[target].anchors):
                 broken.append(f"{path.relative_to(site)}: {link}")

@@ -1,5 +1,6 @@
 """With the real t5-small, the README's example prints what it shows. The manual's links lead somewhere."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -40,15 +41,26 @@ def test_the_commands_are_targets_of_the_makefile():
         assert runs in subprocess.check_output(["make", target, "--dry-run"], cwd=ROOT, text=True)
 
 
-def test_every_link_in_the_manual_leads_somewhere():
+def prose(page):
+    """The Markdown of a page or a notebook, without its blocks of code."""
+    text = page.read_text(encoding="utf-8")
+    if page.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        text = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    return re.sub(r"(?ms)^```.*?^```$", "", text)
+
+
+def test_every_link_in_the_manual_and_the_notebooks_leads_somewhere():
     def anchors(page):
-        headings = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), re.MULTILINE)
+        headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
+    notebooks = [path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     broken = []
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *notebooks):
+        text = re.sub(r"`[^`\n]*`", "code", prose(page))
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
             target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
+            if not target.is_file() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
     assert broken == []
