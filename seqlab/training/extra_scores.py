@@ -9,6 +9,8 @@ __all__ = ['bits_per_character', 'choose_best_by', 'chosen_score']
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from ..arrays import NO_LOSS, Ints
 from ..errors import InputError
 from ..metrics.measures import OwnMetric, Texts, measure_texts, named_metrics
@@ -28,7 +30,9 @@ def bits_per_character(task: Task, metrics: Mapping[str, float], batch_tokens: i
         nonlocal tokens
         for batch in task.validation_batches(batch_tokens=batch_tokens):
             tokens += int(task.counts(batch)["token"].sum())
-            yield from (row[row != NO_LOSS] for row in batch.arrays["labels"])
+            for row in batch.arrays["labels"]:  # a packed sequence has several texts
+                texts = np.split(row, np.flatnonzero(np.diff(row == NO_LOSS)) + 1)
+                yield from (ids for ids in texts if ids[0] != NO_LOSS)
 
     decoded = sum(map(len, decode_texts(task.tokenizer, labelled())))
     characters = task.validation_characters or decoded

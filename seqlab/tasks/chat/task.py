@@ -24,8 +24,9 @@ from ...corpora.conversations import as_conversations, read_conversations
 from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number, unknown_name
 from ...inference.chat_format import ChatFormat
-from ...inference.generate import length_limit, position_limit
-from ...inference.responder import reply_settings, reply_to, write_replies
+from ...inference.generate import settings_for
+from ...inference.inputs import length_limit, position_limit
+from ...inference.responder import generate_replies, reply_to
 from ...metrics.measures import OwnMetric
 from ...metrics.rouge import rouge
 from ...models.loading import Loading, ModelSource, TokenizerSource
@@ -203,7 +204,7 @@ class Chat(DecoderTask):
         self._choose_packing(pack, self._train.lengths, self._width)
         self._choose_samples(held_out, scored_rows, best_by)
         self.report.notes += _template_notes(self._chat)
-        settings = reply_settings(self.model, self._chat, self._generation)
+        settings = settings_for(self.model, self._chat, self._generation)
         settings._from_model_config = False  # or transformers would take the stops from the config again
         self._store_usage(
             "chat", {"template_options": self._chat.options, "max_length": self._width}, settings
@@ -228,7 +229,7 @@ class Chat(DecoderTask):
             options = trained.get("template_options")
         tokenizer, added = _with_template(self.model, stock, template)
         self._chat = ChatFormat(self.model, tokenizer, options or {})
-        reply_settings(self.model, self._chat, self._generation)  # refuses a wrong option early
+        settings_for(self.model, self._chat, self._generation)  # refuses a wrong option early
         return added
 
     def _read(self, train: Dataset, valid: Dataset | None, **options: Any) -> None:
@@ -288,7 +289,7 @@ class Chat(DecoderTask):
         chosen = [self._samples[row] for row in rows]
         options: dict[str, Any] = {"max_new_tokens": _SAMPLE_TOKENS} | self._generation
         prompts = {number: sample.prompt for number, sample in enumerate(chosen, 1)}
-        replies = write_replies(self.current_model, self._chat, prompts, options).values()
+        replies = generate_replies(self.current_model, self._chat, prompts, options).values()
         return [
             sample.output._replace(prediction=text, hit_limit=hit_limit)
             for sample, (text, hit_limit) in zip(chosen, replies, strict=True)
