@@ -18,7 +18,7 @@ setup(
     license="Apache-2.0",
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["seqlab", "seqlab.*"]),
-    package_data={"seqlab": ["py.typed"]},
+    package_data={"seqlab": ["py.typed", "experiments/recipes/*.yaml"]},
     install_requires=settings["requirements"].split(),
     extras_require={
         extra: settings[f"{extra}_requirements"].split()

@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 import torch
 import transformers as hf
-from five_jobs import assert_identical, last_state
 from forked import Process, on_ranks, result
 from safetensors.torch import load_file
+from tiny_jobs import assert_identical, last_state
 from tiny_models import PAIRS
 from tiny_tasks import assert_same_weights, interrupt_at, translation, weights
 

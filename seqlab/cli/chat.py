@@ -20,6 +20,7 @@ from seqlab.cli.options import (
     add_ignore,
     add_valid_split,
     given,
+    number_or_auto,
     valid_split,
 )
 from .training import add_job
@@ -86,7 +87,7 @@ def add_chat(jobs: Commands) -> None:
     add("--no-cache", dest="cache", action="store_false", help="do not cache the tokenized conversations")
     add("--scored-rows", type=int, help="number of validation examples to reply to (default: 4)")
     add("--best-by", metavar="METRIC", help="the metric that chooses the saved model (default: loss)")
-    add("--subwords", type=int, metavar="N", help="learn this many new subwords from the messages")
+    add("--subwords", type=number_or_auto, metavar="N", help="learn N new subwords, or 'auto' to choose N")
     add("--trim", action="store_true", help="remove the tokens that the corpus does not use")
     add("--max-new-tokens", type=int, help="maximum number of tokens in a reply")
 

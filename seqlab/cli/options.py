@@ -6,7 +6,7 @@
 __all__ = ['Commands', 'HUB_OR_FOLDER', 'TRAINED_MODEL', 'LOADING', 'VOCABULARY', 'FORMAT', 'SCRIPTURE', 'PAIRING', 'READING',
            'add_command', 'given', 'add_loading', 'add_device', 'add_vocabulary', 'add_new_model', 'add_languages',
            'add_num_beams', 'add_encoding', 'add_format', 'add_ignore', 'add_books', 'add_split', 'add_valid_split',
-           'valid_split', 'name_or_position', 'add_pairing', 'add_reading', 'as_source']
+           'valid_split', 'number_or_auto', 'name_or_position', 'add_pairing', 'add_reading', 'as_source']
 
 # %% ../../nbs/cli/options.ipynb #81ba39b5
 from argparse import SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
@@ -61,7 +61,7 @@ def add_vocabulary(parser: ArgumentParser) -> None:
         action="store_false",
         help="do not add missing characters or language codes to the vocabulary",
     )
-    add("--subwords", type=int, metavar="N", help="learn N new subwords from the training data")
+    add("--subwords", type=number_or_auto, metavar="N", help="learn N new subwords, or 'auto' to choose N")
     add("--trim", action="store_true", help="remove the tokens that the corpus does not use")
 
 
@@ -131,6 +131,11 @@ def valid_split(arguments: Namespace) -> str | None:
 # %% ../../nbs/cli/options.ipynb #b1286df6
 PAIRING = ("split", "ignore", "versification", *SCRIPTURE, *FORMAT)
 READING = ("by", "column", "leading_id", *SCRIPTURE, *FORMAT)
+
+
+def number_or_auto(text: str) -> int | str:
+    """Parse a flag that takes a whole number or "auto"."""
+    return text if text == "auto" else int(text)
 
 
 def name_or_position(text: str) -> str | int:

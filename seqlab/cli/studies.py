@@ -152,7 +152,7 @@ def _run(arguments: Namespace) -> int:
 def add_run(commands: Commands) -> None:
     parser = add_command(commands, "run", _run)
     add = parser.add_argument
-    add("recipe", help="a YAML file, or a run's folder")
+    add("recipe", help="a YAML file, a run's folder, or new-language, which ships with seqlab")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="values that replace the recipe's, as in lr=3e-4")
     add("--output-dir", help="the folder of the run or the sweep (default: as in the recipe)")
     add("--list", action="store_true", help="check the recipe and list its runs, without training")

@@ -63,6 +63,7 @@ def _translation(arguments: Namespace) -> Any:
     valid = read(arguments.valid, **held_out) if "valid" in arguments else None
     options = given(arguments, "src_lang", "tgt_lang", *VOCABULARY, "prefix", "prompt", "moses")
     options |= given(arguments, "generation", "scored_rows", "max_length", "max_target_length")
+    options |= given(arguments, "subword_sampling")
     related = dict(getattr(arguments, "related", ()))
     return sl.Translation(
         arguments.model, pairs, valid=valid, related=related, **options | given(arguments, *LOADING)
@@ -93,6 +94,11 @@ def add_translation(jobs: Commands) -> None:
     add_valid_split(parser)
     add("--valid-books", help="which books of --valid to read (default: all)")
     add_vocabulary(parser)
+    add(
+        "--subword-sampling",
+        type=float,
+        help="how often words are split differently in training, such as 0.1",
+    )
     add(
         "--related",
         nargs=2,

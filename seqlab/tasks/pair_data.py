@@ -117,7 +117,7 @@ class PairBatches(NamedTuple):
     """The batches of `split` for `model`. With `packing`, several examples share a sequence."""
 
     split: PairSplit
-    pairs: EncodedPairs  # those of the split, perhaps with other subwords
+    pairs: EncodedPairs
     model: PreTrainedModel
     pad: int
     packing: Packing | None
@@ -133,11 +133,12 @@ class PairBatches(NamedTuple):
             return [[examples[sequence] for sequence in update] for update in plan]
         return [examples[update] for update in padded_plan(lengths, **epoch)]
 
-    def batch(self, update: Update) -> Batch:
-        firsts = np.array([sequence[0] for sequence in update])
+    def batch(self, update: Update, sampled: tuple[EncodedPairs, Update] | None = None) -> Batch:
+        """The batch of `update`. `sampled` has its examples with other subwords, from `PairSampler`."""
+        firsts, (pairs, own) = np.array([sequence[0] for sequence in update]), sampled or (self.pairs, update)
         if self.model.config.is_encoder_decoder:
-            sides = encoder_decoder_sides(self.model, self.pairs, firsts, self.pad)
+            sides = encoder_decoder_sides(self.model, pairs, np.concatenate(own), self.pad)
         else:
-            sides = {"text": decoder_side(self.pairs, update, self.pad, packed=bool(self.packing))}
+            sides = {"text": decoder_side(pairs, own, self.pad, packed=bool(self.packing))}
         groups = np.array(self.names)[self.split.owners[firsts]] if self.names else None
         return Batch(sides, self.pairs.lines[firsts], groups=groups).addressed(self.split.book)

@@ -37,6 +37,7 @@ from ..training.recipe import records_recipe
 from ..training.task import Output
 from ..vocab.codes import code_format
 from ..vocab.languages import Direction, apply_direction
+from ..vocab.subwords import SubwordCount
 
 # %% ../../nbs/tasks/summarization.ipynb #f70b87e8
 def _as_corpus(source: Source, columns: Sequence[str] | None) -> Dataset:
@@ -119,7 +120,8 @@ class Summarization(TextToText):
         columns: The corpus's own names for the document and the summary.
         tokenizer: A tokenizer to use in place of the model's own.
         extend: Whether to add the characters that the tokenizer lacks.
-        subwords: How many new subwords to learn from the corpus.
+        subwords: How many new subwords to learn from the corpus, or "auto" to choose the number.
+        subword_sampling: How often words are split differently in training, from 0 to 1. Try 0.1.
         trim: Whether to train a copy of the model without the tokens that the corpus does not use.
         prefix: For an encoder-decoder, the text before each document. The default is "summarize: " for T5.
         prompt: For a decoder-only model, the instruction, in which `{source}` stands for the document.
@@ -147,7 +149,8 @@ class Summarization(TextToText):
         columns: Sequence[str] | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
-        subwords: int = 0,
+        subwords: SubwordCount = 0,
+        subword_sampling: float = 0.0,
         trim: bool = False,
         prefix: str | None = None,
         prompt: str | None = None,
@@ -181,6 +184,7 @@ class Summarization(TextToText):
         )
         self._notes = [*notes, *language, *_untrained_references(train)]
         self._prepare(Vocabulary(extend, subwords, trim), limits, tokenizer)
+        self._choose_sampling(subword_sampling)
         self.model.generation_config = generation_settings(self.model, options)  # a limit asked for wins
         self._choose_sample(scored_rows, options)
         choose_best_by(self, best_by)

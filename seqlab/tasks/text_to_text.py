@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 
 from ..batching.batch import Batch
 from ..batching.sampler import default_batch_tokens
-from ..errors import require_whole_number
+from ..errors import require_number, require_whole_number
 from ..inference.decoding import generation_settings
 from ..inference.generate import Generator
 from ..inference.inputs import length_limit, position_limit
@@ -34,6 +34,7 @@ from ..notices import counted, notify
 from .decoders import next_token_loss
 from .pair_batches import Packing, Update
 from .pair_data import PairBatches, PairSplit, Part
+from .pair_sampling import PairSampler
 from .pair_validation import Sample, generate_outputs
 from .pairs import Limits, read_pairs
 from .vocabulary import Vocabulary, report_added
@@ -41,6 +42,7 @@ from ..text.preparation import prepare_text
 from ..training.lazy import LazyTask
 from ..training.task import Inputs, Output, TokenLoss, declares_labels
 from ..vocab.embeddings import freeze_unsaved, require_rows, rows_marked_in_use
+from ..vocab.sampling import SubwordSampler
 from ..vocab.tags import with_tags
 
 # %% ../../nbs/tasks/text_to_text.ipynb #edb2a23a
@@ -122,6 +124,14 @@ class _Batches(_Corpora):
     """The part of the task that gives batches and losses."""
 
     _packing: Packing | None = None
+    _sampler: PairSampler | None = None
+
+    def _choose_sampling(self, rate: float) -> None:
+        require_number("subword_sampling", rate, below=1)
+        if rate:
+            train, positions = self._train, self._packing.positions if self._packing else None
+            sampler = SubwordSampler(self.tokenizer, rate)
+            self._sampler = PairSampler(train.pairs, train.owners, sampler, self._limits, positions)
 
     def _choose_packing(self) -> None:
         if reason := why_not_isolated(self.model):
@@ -150,7 +160,9 @@ class _Batches(_Corpora):
     def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
         batches, plan = self._plan(batch_tokens, seed, epoch)
         shared = tuple(self._train.names) if len(self._train.names) > len(self._parts) else ()
-        return (replace(batches.batch(update), shares=shared) for update in plan[start:])
+        for update in plan[start:]:
+            sampled = self._sampler(update, seed=seed, epoch=epoch) if self._sampler else None
+            yield replace(batches.batch(update, sampled), shares=shared)
 
     def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
         if self._valid:
@@ -285,6 +297,7 @@ class TextToText(_Generation):
             **self._formats[0].wording,
             **self._train.describe_mixture(),
             **({"packed": bool(self._packing)} if self._limits.shared else {}),
+            **({"subword sampling": self._sampler.sampler.rate} if self._sampler else {}),
             "moses": self._formats[0].moses,
             "length limits": self.report.limits,
             "tokens added": self.report.tokens_added,

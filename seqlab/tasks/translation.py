@@ -13,6 +13,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
+from transformers import PreTrainedConfig
 
 from ..corpora.parallel import read_parallel
 from ..corpora.sources import Source
@@ -27,13 +28,16 @@ from ..models.precision import Dtype
 from ..models.usage import trained_usage
 from ..notices import notify
 from .directions import Languages, read_directions, resolve_styles
+from .new_translator import new_translator
 from .pair_validation import Sample, chrf_and_looping, scores_by_direction
+from .pretraining.new_models import pretraining_lr
 from .text_to_text import TextToText, length_limits
 from .vocabulary import Vocabulary
 from ..training.extra_scores import choose_best_by
 from ..training.recipe import records_recipe
 from ..training.task import Output
 from ..vocab.languages import Direction, apply_direction
+from ..vocab.subwords import SubwordCount
 
 # %% ../../nbs/tasks/translation.ipynb #6d180834
 _MOST_EXAMPLES_FOR_TUNING = 128
@@ -128,7 +132,8 @@ class Translation(_Decoding):
     to its own.
 
     Args:
-        model: A Hub name, a folder, or a loaded model, which is changed in place.
+        model: A Hub name, a folder, or a loaded model, which is changed in place. The config of an
+            encoder-decoder gives random weights, and a tokenizer that is learned from `pairs`.
         pairs: A dataset from `read_parallel`, or anything that it reads; a list of datasets or of `Corpus`;
             or for several directions a dict of those, as in `{("en", "yo"): pairs}`.
         src_lang: The code of the source language. It may be new to the model.
@@ -137,7 +142,8 @@ class Translation(_Decoding):
         columns: The corpus's own names for its two sides, if they are not the codes.
         tokenizer: A tokenizer to use in place of the model's own.
         extend: Whether to add the characters and language codes that the tokenizer lacks.
-        subwords: How many new subwords to learn from the corpus.
+        subwords: How many new subwords to learn from the corpus, or "auto" to choose the number.
+        subword_sampling: How often words are split differently in training, from 0 to 1. Try 0.1.
         trim: Whether to train a copy of the model without the tokens that the corpus does not use.
         related: For a new language's code, a known code whose embedding it starts from.
         temperature: Above 1, directions with few examples are drawn more often than their share.
@@ -156,14 +162,15 @@ class Translation(_Decoding):
         quantize: "4bit" makes QLoRA the default of `train`.
         trust_remote_code: Whether code that comes with the model may run.
         best_by: The score that picks the best model: a name such as "loss", or a function as in `evaluate`.
+        seed: The seed of the random weights, if `model` is a config.
     """
 
     best_by = "chrf"
 
-    @records_recipe("translation", read_parallel)
+    @records_recipe("translation", read_parallel, learns_tokenizer=True)
     def __init__(
         self,
-        model: ModelSource,
+        model: ModelSource | PreTrainedConfig,
         pairs: Pairs | Mapping[Languages, Pairs],
         *,
         src_lang: str | None = None,
@@ -172,7 +179,8 @@ class Translation(_Decoding):
         columns: Sequence[str] | Sequence[int] | Mapping[Languages, Sequence[str]] | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
-        subwords: int = 0,
+        subwords: SubwordCount = 0,
+        subword_sampling: float = 0.0,
         trim: bool = False,
         related: Mapping[str, str] | None = None,
         temperature: float = 1.0,
@@ -188,6 +196,7 @@ class Translation(_Decoding):
         quantize: str | None = None,
         trust_remote_code: bool = False,
         best_by: str | OwnMetric | None = None,
+        seed: int = 0,
     ) -> None:
         loading = Loading(revision, dtype, quantize, trust_remote_code)
         require_number("temperature", temperature)
@@ -195,7 +204,15 @@ class Translation(_Decoding):
             raise InputError("temperature must be above 0. At 1, each example is used once in an epoch.")
         parts, self._temperature = read_directions(pairs, src_lang, tgt_lang, valid, columns), temperature
         vocabulary = Vocabulary(extend, subwords, trim, list(chain(*parts)), related)
-        self.model, self.tokenizer = load_generating_model(model, tokenizer, loading)
+        if isinstance(model, PreTrainedConfig):
+            built = new_translator(model, tokenizer, list(parts.values()), vocabulary, loading, seed)
+            self.model, self.tokenizer, vocabulary = built
+            self.default_lr = pretraining_lr(self.model)
+            prefix = "" if prefix is None and len(parts) == 1 else prefix
+        elif seed:
+            raise InputError("seed= is for the random weights of a config. Give the run's seed to sl.train.")
+        else:
+            self.model, self.tokenizer = load_generating_model(model, tokenizer, loading)
         config, target_length = (
             self.model.config,
             max_length if max_target_length is None else max_target_length,
@@ -206,6 +223,7 @@ class Translation(_Decoding):
         if limits.shared and not trained_usage(config, "translation"):
             use_greedy_search(self.model.generation_config)
         self._prepare(vocabulary, limits, tokenizer)
+        self._choose_sampling(subword_sampling)
         self._choose_generation(generation, scored_rows)
         choose_best_by(self, best_by)
         names = (f"translation_{each.src_lang}_to_{each.tgt_lang}" for each in self._directions)

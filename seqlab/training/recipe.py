@@ -104,8 +104,13 @@ def is_plain_entry(name: str) -> bool:
     return not re.search(r"^_|implementation|auto_map|quantization|custom_pipelines", name)
 
 # %% ../../nbs/training/recipe.ipynb #7305de39
-def records_recipe(job: str, reader: Callable[..., Any]) -> Callable[[Method], Method]:
-    """Marks a task's `__init__(model, corpus, valid=, ...)`. `reader` reads the corpora of this `job`."""
+def records_recipe(
+    job: str, reader: Callable[..., Any], *, learns_tokenizer: bool = False
+) -> Callable[[Method], Method]:
+    """Marks a task's `__init__(model, corpus, valid=, ...)`. `reader` reads the corpora of this `job`.
+
+    `learns_tokenizer` says that a model from a config does not use the tokenizer published with that config.
+    """
 
     def decorate(build: Any) -> Any:
         @wraps(build)
@@ -113,7 +118,7 @@ def records_recipe(job: str, reader: Callable[..., Any]) -> Callable[[Method], M
             options = changed_arguments(build, task, *args, **kwargs)
             _, model, train = (options.pop(name) for name in list(signature(build).parameters)[:3])
             corpora = {"train": train} | ({"valid": options.pop("valid")} if "valid" in options else {})
-            if isinstance(model, PreTrainedConfig) and model.name_or_path:
+            if isinstance(model, PreTrainedConfig) and model.name_or_path and not learns_tokenizer:
                 options.setdefault("tokenizer", model.name_or_path)
             if isinstance(options.get("tokenizer"), str):
                 options["tokenizer"] = _name_or_folder(options["tokenizer"])

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
+from importlib.resources import files
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -124,9 +125,15 @@ class Recipe:
         return InputError(f"{self.path}{f', line {line}' if line else ''}: {problem}")
 
 
+_SHIPPED = Path(str(files("seqlab.experiments.recipes")))
+
+
 def read_recipe(path: FilePath) -> Recipe:
-    """Read the recipe in the file at `path`, or in the run's folder that `path` names."""
+    """Read a recipe from a file, from a run's folder, or by the name of one that ships with seqlab."""
     file = Path(path).expanduser()
+    shipped = {each.stem: each for each in _SHIPPED.glob("*.yaml")}
+    if str(path) in shipped and not (file.is_file() or (file / "recipe.yaml").is_file()):
+        return replace(read_recipe(shipped[str(path)]), path=file)  # so its paths start at the working folder
     file, lines, size = file / "recipe.yaml" if file.is_dir() else file, list[str](), 0
     for line in read_lines(file):
         lines.append(line)

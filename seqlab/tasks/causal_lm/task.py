@@ -47,6 +47,7 @@ from ..pretraining.sources import Splits, open_splits, tokenize_splits
 from ..vocabulary import Vocabulary, report_added
 from ...training.recipe import records_recipe
 from ...vocab.embeddings import mark_rows_in_use
+from ...vocab.subwords import SubwordCount
 
 # %% ../../../nbs/tasks/causal_lm/task.ipynb #8d993675
 def _require_decoder_config(config: PreTrainedConfig) -> None:
@@ -144,7 +145,7 @@ class CausalLM(DecoderTask):
         split: Instead of `valid`, the shares of the documents for training, validation and test: "949,45,5".
         tokenizer: A name, a folder or a tokenizer; by default the model's.
         extend: Whether to add the characters that the tokenizer lacks. Token files never extend it.
-        subwords: How many new subwords to learn from the training text.
+        subwords: How many new subwords to learn from the training text, or "auto" to choose the number.
         trim: Whether to train a copy of the model without the tokens that the training text does not use.
         max_length: The most tokens in a window; by default 1,024, or the model's limit if that is lower.
         across_documents: Whether windows run on from one document into the next, as in GPT-2's pretraining.
@@ -171,7 +172,7 @@ class CausalLM(DecoderTask):
         split: str | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
-        subwords: int = 0,
+        subwords: SubwordCount = 0,
         trim: bool = False,
         max_length: int | None = None,
         across_documents: bool = False,

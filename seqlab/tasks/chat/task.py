@@ -44,6 +44,7 @@ from ...training.optimizers import default_lr
 from ...training.recipe import records_recipe
 from ...training.task import Output
 from ...vocab.chat_templates import with_template
+from ...vocab.subwords import SubwordCount
 
 # %% ../../../nbs/tasks/chat/task.ipynb #1eb0f9cf
 def _with_template(
@@ -170,7 +171,7 @@ class Chat(DecoderTask):
         tokenizer: TokenizerSource | None = None,
         template: str | None = None,
         template_options: Mapping[str, Any] | None = None,
-        subwords: int = 0,
+        subwords: SubwordCount = 0,
         trim: bool = False,
         loss: str = "answers",
         max_length: int | None = None,

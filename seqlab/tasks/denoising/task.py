@@ -48,6 +48,7 @@ from ...training.task import Dial
 from ...vocab.embeddings import freeze_unsaved
 from ...vocab.languages import decoder_inputs
 from ...vocab.sentinels import has_byte_sentinels, with_markers
+from ...vocab.subwords import SubwordCount
 
 # %% ../../../nbs/tasks/denoising/task.ipynb #a093e271
 _SAMPLE_TOKENS = 2**16
@@ -87,7 +88,7 @@ class Denoising(LazyTask):
         split: str | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
-        subwords: int = 0,
+        subwords: SubwordCount = 0,
         trim: bool = False,
         max_length: int | None = None,
         max_target_length: int | None = None,

@@ -48,6 +48,7 @@ from ...training.recipe import records_recipe
 from ...training.task import Inputs, TokenLoss, declares_labels
 from ...vocab.embeddings import catch_up_embeddings, rows_in_use
 from ...vocab.encoding import decode_texts
+from ...vocab.subwords import SubwordCount
 
 # %% ../../../nbs/tasks/masked_lm/task.ipynb #1da298be
 def _as_corpus(source: Source) -> Dataset | ShardFolder:
@@ -121,7 +122,7 @@ class MaskedLM(LazyTask):
         valid: Source | None = None,
         tokenizer: TokenizerSource | None = None,
         extend: bool = True,
-        subwords: int = 0,
+        subwords: SubwordCount = 0,
         trim: bool = False,
         max_length: int | None = None,
         mask_rate: float = 0.15,

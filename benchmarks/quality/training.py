@@ -1,0 +1,146 @@
+"""One run against the clock, with seqlab or with transformers' `Seq2SeqTrainer`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter, process_time
+from typing import Any
+
+import torch
+import transformers as hf
+from datasets import Dataset, concatenate_datasets
+from safetensors.torch import save_file
+
+import seqlab as sl
+from seqlab.distributed.processes import hardware
+from seqlab.models.weights import changing_tensors
+from seqlab.text.preparation import prepare_text
+
+from .corpora import direction, splits
+from .recipes import Recipe
+
+MODEL, WARMUP = "google-t5/t5-small", 20
+CURVE_AT = (1 / 32, 1 / 16, 1 / 8, 3 / 16, 1 / 4, 1 / 2, 3 / 4, 1)  # shares of the time
+AVERAGED_AT = (0.8, 0.9, 1)
+
+
+class Clock:
+    """The share of its `minutes` that a run has used. On a CPU, other programs do not count against it."""
+
+    def __init__(self, minutes: float) -> None:
+        self._now = perf_counter if torch.cuda.is_available() else process_time
+        self._started, self.minutes = self._now(), minutes
+
+    @property
+    def share(self) -> float:
+        return (self._now() - self._started) / 60 / self.minutes
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before = self._now()
+        yield
+        self._started += self._now() - before
+
+
+@torch.no_grad()
+def bits_per_character(task: sl.Translation, language: str, examples: Dataset) -> float:
+    source_language = direction(language)["src_lang"]
+    pairs = sorted(
+        ((prepare_text(row[source_language]), prepare_text(row[language])) for row in examples["translation"]),
+        key=lambda pair: len(pair[1]),
+    )
+    model, nats = task.model.eval(), 0.0
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=hardware().native_bf16):
+        for start in range(0, len(pairs), 8):
+            sources, targets = zip(*pairs[start : start + 8], strict=True)
+            texts = [f"translate {source_language} to {language}: {source}" for source in sources]
+            batch = task.tokenizer(texts, text_target=list(targets), padding=True, return_tensors="pt")
+            batch["labels"][batch["labels"] == task.tokenizer.pad_token_id] = -100
+            nats += float(model(**batch.to(model.device)).loss) * int((batch["labels"] >= 0).sum())
+    return nats / math.log(2) / sum(len(target) for _, target in pairs)
+
+
+class Trial:
+    """One recipe's run into `folder`. With `curve`, it measures validation bits along the way."""
+
+    def __init__(self, recipe: Recipe, language: str, data: Path, minutes: float, folder: Path, curve: bool):
+        self.recipe, self._language, self._folder = recipe, language, folder
+        self._to_measure, self._to_keep = list(CURVE_AT if curve else ()), list(AVERAGED_AT)
+        train, self._valid, test = splits(language, data)
+        model = hf.AutoModelForSeq2SeqLM.from_pretrained(MODEL)
+        self._clock = Clock(minutes)
+        held_out = concatenate_datasets([self._valid, test])  # for their characters alone
+        self.task = sl.Translation(model, train, valid=held_out, **direction(language), **recipe.task)
+        self.task.report.valid = None
+        self.record: dict[str, Any] = {"updates": 0, "curve": []}
+
+    def learning_rate(self, step: int) -> float:
+        return self.recipe.lr * min(1, (step + 1) / WARMUP) * max(0, 1 - self._clock.share)
+
+    def is_over_after(self, updates: int) -> bool:
+        share, self.record["updates"] = self._clock.share, updates
+        with self._clock.paused():
+            while self._to_measure and share >= self._to_measure[0]:
+                self._to_measure.pop(0)
+                bits = bits_per_character(self.task, self._language, self._valid)
+                self.record["curve"].append({"minutes": share * self._clock.minutes, "bits": bits})
+            while self._to_keep and share >= self._to_keep[0]:
+                name = f"weights-{self._to_keep.pop(0)}.safetensors"
+                save_file(changing_tensors(self.task.model), self._folder / name)
+        return share >= 1
+
+
+def _train_seqlab(trial: Trial, folder: str) -> None:
+    def progress(row: dict[str, Any]) -> None:
+        if trial.is_over_after(row["step"]):
+            raise KeyboardInterrupt
+
+    options = {"steps": 100_000, "batch_tokens": 768} | trial.recipe.training
+    sl.train(trial.task, folder, schedule=trial.learning_rate, progress=progress, **options)
+
+
+def _train_usual(trial: Trial, folder: str) -> None:
+    class StopOnTime(hf.TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            control.should_training_stop = trial.is_over_after(state.global_step)
+
+    task, rows = trial.task, []
+    for batch in task.batches():
+        for ids, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True):
+            row = {"input_ids": ids[mask == 1].tolist(), "labels": labels[labels >= 0].tolist()}
+            rows.append(row | {"length": sum(map(len, row.values()))})
+    collate = hf.DataCollatorForSeq2Seq(task.tokenizer, task.model)
+    arguments = hf.Seq2SeqTrainingArguments(
+        folder,
+        max_steps=100_000,
+        per_device_train_batch_size=4,  # about as many tokens as in an update of seqlab
+        train_sampling_strategy="group_by_length",
+        remove_unused_columns=False,  # or the lengths are lost before the examples are grouped by them
+        bf16=hardware().native_bf16,
+        use_cpu=not torch.cuda.is_available(),
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        report_to="none",
+    )
+    optimizer = torch.optim.AdamW(task.model.parameters(), lr=1, weight_decay=0, fused=True)
+    hf.Seq2SeqTrainer(
+        task.model,
+        arguments,
+        lambda features: collate([{name: row[name] for name in ("input_ids", "labels")} for row in features]),
+        Dataset.from_list(rows),
+        optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, trial.learning_rate)),
+        callbacks=[StopOnTime()],
+    ).train()
+
+
+def train(recipe: Recipe, language: str, data: Path, minutes: float, folder: Path, *, curve: bool) -> dict[str, Any]:
+    """Train for `minutes`, save the last weights in `folder / "model"`, and give the run's record."""
+    trial = Trial(recipe, language, data, minutes, folder, curve)
+    with TemporaryDirectory() as scratch:
+        (_train_usual if recipe.uses_trainer else _train_seqlab)(trial, scratch)
+    trial.task.model.save_pretrained(folder / "model")
+    trial.task.tokenizer.save_pretrained(folder / "model")
+    return trial.record
