@@ -21,7 +21,7 @@ from typing import Any
 
 import transformers as hf
 from datasets import Dataset, concatenate_datasets
-from quality import splits
+from quality.corpora import splits
 
 import seqlab as sl
 

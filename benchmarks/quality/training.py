@@ -48,7 +48,10 @@ class Clock:
 def bits_per_character(task: sl.Translation, language: str, examples: Dataset) -> float:
     source_language = direction(language)["src_lang"]
     pairs = sorted(
-        ((prepare_text(row[source_language]), prepare_text(row[language])) for row in examples["translation"]),
+        (
+            (prepare_text(row[source_language]), prepare_text(row[language]))
+            for row in examples["translation"]
+        ),
         key=lambda pair: len(pair[1]),
     )
     model, nats = task.model.eval(), 0.0
@@ -108,7 +111,9 @@ def _train_usual(trial: Trial, folder: str) -> None:
 
     task, rows = trial.task, []
     for batch in task.batches():
-        for ids, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True):
+        for ids, mask, labels in zip(
+            batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True
+        ):
             row = {"input_ids": ids[mask == 1].tolist(), "labels": labels[labels >= 0].tolist()}
             rows.append(row | {"length": sum(map(len, row.values()))})
     collate = hf.DataCollatorForSeq2Seq(task.tokenizer, task.model)
@@ -136,7 +141,9 @@ def _train_usual(trial: Trial, folder: str) -> None:
     ).train()
 
 
-def train(recipe: Recipe, language: str, data: Path, minutes: float, folder: Path, *, curve: bool) -> dict[str, Any]:
+def train(
+    recipe: Recipe, language: str, data: Path, minutes: float, folder: Path, *, curve: bool
+) -> dict[str, Any]:
     """Train for `minutes`, save the last weights in `folder / "model"`, and give the run's record."""
     trial = Trial(recipe, language, data, minutes, folder, curve)
     with TemporaryDirectory() as scratch:

@@ -1,0 +1,112 @@
+"""Translation quality in a new language after a fixed time, with t5-small on one core.
+
+steps: each technique added in turn, for 10 minutes, scored on the validation samples of Yoruba and Bekwel.
+final: subwords=2000 beside subwords="auto", for 30 minutes, scored once on four test sets.
+
+Each run has a folder of its own, and what is done is skipped, so the same command resumes. A run's clock
+covers fitting the tokenizer, tokenizing and training. It does not cover tuning the decoding or scoring.
+The learning rate warms up for 20 updates, and falls linearly to 0 as the time runs out.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from filelock import FileLock
+
+from .corpora import LANGUAGES
+from .recipes import FINAL, RECIPES, STEPS
+from .report import RECORD, plot, table
+
+
+def folder_of(options: argparse.Namespace, language: str, name: str) -> Path:
+    return options.folder / f"{options.minutes:g}-minutes" / f"{language}-{name}"
+
+
+def make_model(options: argparse.Namespace, language: str, name: str) -> Path:
+    """The folder with the model of this recipe, which is trained or derived first if it is not there."""
+    from .scoring import derive  # loads torch
+    from .training import train
+
+    recipe, folder = RECIPES[name], folder_of(options, language, name)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):  # another recipe may need the same model
+        if (folder / RECORD).exists():
+            return folder
+        if recipe.averages or recipe.tunes_decoding:
+            trained = make_model(options, language, str(recipe.builds_on))
+            record = json.loads((trained / RECORD).read_text())
+            record |= derive(recipe, language, options.data, trained, folder)
+        else:
+            record = train(
+                recipe, language, options.data, options.minutes, folder, curve=options.what == "final"
+            )
+        (folder / ".record").write_text(json.dumps(record, indent=1))
+        (folder / ".record").replace(folder / RECORD)
+    return folder
+
+
+def run_here(options: argparse.Namespace, split: str) -> None:
+    from .scoring import score  # loads torch
+
+    language, name = options.one
+    score(RECIPES[name], language, options.data, split, make_model(options, language, name))
+
+
+def run_all(options: argparse.Namespace, split: str) -> None:
+    """Make each missing run in a new process with one thread."""
+
+    def run(language: str, name: str) -> None:
+        if not (folder_of(options, language, name) / split / "evaluation.json").exists():
+            command = [sys.executable, "-m", __package__, *sys.argv[1:], "--one", language, name]
+            subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+    with ThreadPoolExecutor(options.at_once) as pool:
+        for each in [
+            pool.submit(run, language, name) for name in options.recipes for language in options.languages
+        ]:
+            each.result()
+
+
+def parsed_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["steps", "final"])
+    parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA", "../shared/data"))
+    parser.add_argument("--folder", type=Path, default="runs/quality", help="for the models and the scores")
+    parser.add_argument("--languages", nargs="+", choices=LANGUAGES)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES)
+    parser.add_argument("--minutes", type=float, help="of each run")
+    parser.add_argument("--at-once", type=int, default=2, help="runs side by side")
+    parser.add_argument("--report", action="store_true", help="only print what has been measured")
+    parser.add_argument("--plot", type=Path, help="a PNG file for the curves of the final runs")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    is_final = options.what == "final"
+    options.languages = options.languages or list(LANGUAGES)[: 4 if is_final else 2]
+    options.recipes = options.recipes or (FINAL if is_final else STEPS)
+    options.minutes = options.minutes or (30 if is_final else 10)
+    return options
+
+
+def main() -> None:
+    options = parsed_options()
+    split = "test" if options.what == "final" else "valid"
+    if options.one:
+        return run_here(options, split)
+    if not options.report:
+        run_all(options, split)
+    folders = {
+        language: {name: folder_of(options, language, name) for name in options.recipes}
+        for language in options.languages
+    }
+    print(table(folders, split, FINAL[0] if options.what == "final" else None))
+    if options.plot:
+        plot(folders, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The recipes that are compared. Each changes one thing in the recipe that it builds on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Options of `sl.Translation` and `sl.train`. One that averages or tunes reuses the run it builds on."""
+
+    label: str
+    task: Mapping[str, Any] = field(default_factory=dict)
+    training: Mapping[str, Any] = field(default_factory=dict)
+    lr: float = 2e-3
+    builds_on: str | None = None
+    uses_trainer: bool = False
+    averages: bool = False
+    tunes_decoding: bool = False
+
+
+RECIPES = {
+    "usual": Recipe("Characters only, `Seq2SeqTrainer`", lr=1e-2, uses_trainer=True),
+    "today": Recipe("`subwords=2000, trim=True`", {"subwords": 2000, "trim": True}),
+}
+
+
+def _add(name: str, base: str, label: str, **changes: Any) -> None:
+    old = RECIPES[base]
+    options = {each: {**getattr(old, each), **changes.pop(each, {})} for each in ("task", "training")}
+    RECIPES[name] = replace(old, label=label, builds_on=base, **options, **changes)
+
+
+_add("nodrop", "today", "+ `dropout=0`", training={"dropout": 0})
+
+STEPS = ["today", "nodrop"]
+FINAL = ["today"]
