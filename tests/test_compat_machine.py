@@ -245,7 +245,7 @@ def test_save_writes_what_upstream_does_and_a_model_object_follows(tiny_folder, 
         ({"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"cycles": 2}}, "lr_scheduler_kwargs"),
         ({"lr_scheduler_type": "greedy"}, "lr_scheduler_type"),
         ({"resume_from_checkpoint": True}, "no checkpoint"),
-        ({"resume_from_checkpoint": "checkpoint-500"}, "not a checkpoint of seqlab's"),
+        ({"resume_from_checkpoint": "checkpoint-500"}, "not a seqlab checkpoint"),
         ({"dataloader_drop_last": True, "per_device_train_batch_size": 11}, "dataloader_drop_last"),
     ],
 )
@@ -338,7 +338,7 @@ def test_tokens_in_greedy_confidence_and_attentions_off(tiny_folder):
 
 def test_closing_frees_only_a_model_that_the_engine_loaded(tiny_folder):
     with HuggingFaceNmtEngine(tiny_folder("marian")) as engine:
-        loaded = weakref.ref(engine._translator._model.lm_head)
+        loaded = weakref.ref(engine._translator.model.lm_head)
     assert loaded() is None
     with pytest.raises(RuntimeError, match="closed"):
         engine.translate("Hello")

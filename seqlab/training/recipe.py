@@ -23,6 +23,7 @@ from xxhash import xxh3_64_hexdigest
 
 from .. import __version__
 from ..corpora.provenance import absolute_paths, changed_arguments, reader_call
+from ..corpora.weighted import CORPUS_OPTIONS, Corpus, is_mixture, tag_of
 from ..runs.files import needing_room, write_text
 from ..runs.run import Run
 from .config import TrainConfig
@@ -59,8 +60,20 @@ def _name_or_folder(source: Any) -> str:
     return str(absolute_paths(source) if Path(source).expanduser().exists() else source)
 
 
+def _weighted_entry(given: Any, reader: str) -> Any:
+    corpus = given if isinstance(given, Corpus) else Corpus(given)
+    entry = corpus_entry(corpus.data, reader)
+    options = {name: getattr(corpus, name) for name in CORPUS_OPTIONS} | {"tag": tag_of(corpus) or None}
+    return (entry if isinstance(entry, dict) else {"source": entry}) | {
+        name: value for name, value in options.items() if value is not None
+    }
+
+
 def corpus_entry(corpus: Any, reader: str) -> Any:
     """How a recipe names `corpus`, for a job whose reader has the name `reader`."""
+    if is_mixture(corpus) and not (isinstance(corpus, list | tuple) and type(corpus[0]) in (int, float)):
+        given = [corpus] if isinstance(corpus, Corpus) else corpus
+        return [_weighted_entry(each, reader) for each in given]
     if (call := reader_call(corpus)) and call.reader == reader:
         return as_data(call.arguments)
     if paths := absolute_paths(corpus):
@@ -91,8 +104,13 @@ def is_plain_entry(name: str) -> bool:
     return not re.search(r"^_|implementation|auto_map|quantization|custom_pipelines", name)
 
 # %% ../../nbs/training/recipe.ipynb #7305de39
-def records_recipe(job: str, reader: Callable[..., Any]) -> Callable[[Method], Method]:
-    """Marks a task's `__init__(model, corpus, valid=, ...)`. `reader` reads the corpora of this `job`."""
+def records_recipe(
+    job: str, reader: Callable[..., Any], *, learns_tokenizer: bool = False
+) -> Callable[[Method], Method]:
+    """Marks a task's `__init__(model, corpus, valid=, ...)`. `reader` reads the corpora of this `job`.
+
+    `learns_tokenizer` says that a model from a config does not use the tokenizer published with that config.
+    """
 
     def decorate(build: Any) -> Any:
         @wraps(build)
@@ -100,7 +118,7 @@ def records_recipe(job: str, reader: Callable[..., Any]) -> Callable[[Method], M
             options = changed_arguments(build, task, *args, **kwargs)
             _, model, train = (options.pop(name) for name in list(signature(build).parameters)[:3])
             corpora = {"train": train} | ({"valid": options.pop("valid")} if "valid" in options else {})
-            if isinstance(model, PreTrainedConfig) and model.name_or_path:
+            if isinstance(model, PreTrainedConfig) and model.name_or_path and not learns_tokenizer:
                 options.setdefault("tokenizer", model.name_or_path)
             if isinstance(options.get("tokenizer"), str):
                 options["tokenizer"] = _name_or_folder(options["tokenizer"])

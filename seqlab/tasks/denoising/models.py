@@ -22,7 +22,7 @@ from transformers import (
 )
 
 from ...errors import InputError
-from ...inference.generate import length_limit, position_limit
+from ...inference.inputs import length_limit, position_limit
 from ...models.families import family_of
 from ...objectives.corruption import Corruption, Frame
 from ...objectives.denoisers import Denoiser, Fit, fit_window
