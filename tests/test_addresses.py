@@ -152,6 +152,6 @@ def test_an_address_is_a_number_that_keeps_its_origin():
     book = AddressBook()
     codes = pickle.loads(pickle.dumps([book.code(line) for line in lines]))
     for same in (pickle.loads(pickle.dumps(lines)), [book.address(code) for code in codes]):
-        assert addresses_text(same) == f"a, line {2**39}; line 7; b, rows 3 4"
+        assert addresses_text(same) == f"a, line {2**39}; line 7; b, rows 3, 4"
         assert json.dumps(same) == f"[{2**39}, 7, 3, 4]"
     assert addresses_text(lines, 1).endswith(" ...")

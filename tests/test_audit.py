@@ -164,7 +164,7 @@ class TestChecks:
         source, target = map(list, zip(*rows, strict=True))
         report = sl.audit(source, target[cut:], test=rows[:1])
         assert len(report.findings()) == sum(report.counts.values())
-        assert "Audited" in repr(report) and "rows audited" in report._repr_html_()
+        assert "Audited" in repr(report) and "examples audited" in report._repr_html_()
         if kept := report.rows - sum(report.dropped.values()):
             clean = pairs_of(report.clean())
             assert len(set(clean)) == len(clean) == kept
@@ -359,7 +359,7 @@ class TestTrust:
 
     def test_rows_that_are_not_shown_have_a_pointer(self):
         report = sl.audit([("a", "b")] + [("c", "")] * 9)
-        assert '6 more: see .findings("empty")' in repr(report) and "6 more" in report._repr_html_()
+        assert '6 more not shown. See .findings("empty")' in repr(report) and "6 more" in report._repr_html_()
 
 
 class TestRealFlaws:

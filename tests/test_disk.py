@@ -176,7 +176,7 @@ def test_an_edited_table_of_findings_is_kept(tmp_path, said):
         written,
         written + b"my note",
     )
-    assert "is now findings.earlier.csv" in said()
+    assert "renamed to findings.earlier.csv" in said()
 
 
 def test_a_file_that_appears_while_tokens_are_written_is_kept(tmp_path):

@@ -72,7 +72,7 @@ def test_a_first_word_is_an_id_only_when_asked():
         ("a.txt", b"", "no rows"),
         ("a.txt", b"fine\ncaf\xe9", "line 2, is not utf-8"),
         ("a.csv", b"body\nOne", "column="),
-        ("a.txt.gz", b"\x1f\x8b", "not a whole gzip"),
+        ("a.txt.gz", b"\x1f\x8b", "damaged or incomplete gzip"),
         ("a.parquet", b"text\0", "as Parquet"),
         ("a.jsonl", b'{"text": {"a": 1}}', "where text was expected"),
     ],

@@ -314,10 +314,10 @@ class TestTwoFiles:
         pairs = dataset(patterns[0], tmp_path / "yo/*-y")
         assert pairs_of(pairs) == [("en [1]/b2.txt", "yo/2-y"), ("en [1]/b10.txt", "yo/10-y")]
         assert pairs[1]["file"].endswith("b10.txt")
-        assert "Passed over 2 files" in capsys.readouterr().err
+        assert "Skipped 2 files" in capsys.readouterr().err
         with pytest.raises(sl.InputError, match="both sides"):
             read(patterns[0], tmp_path / "yo/2-y")
-        with pytest.raises(sl.InputError, match="No file fits"):
+        with pytest.raises(sl.InputError, match="No file matches"):
             read(tmp_path / "*.csv")
 
 

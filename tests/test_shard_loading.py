@@ -117,7 +117,7 @@ class Explosive:
         ({"masked_lm_positions": npy([3, 5])}, "row 2 do not fit"),
         ({"masked_lm_labels": "cat"}, "row 2 do not fit"),
         ({"A": None}, "values are missing"),
-        ({"B": "dog ##gy"}, "row 2, holds the piece '##gy'"),
+        ({"B": "dog ##gy"}, "row 2, holds the token '##gy'"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, change, message):

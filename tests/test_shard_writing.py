@@ -210,7 +210,7 @@ def test_roberta_trains_on_its_shards_from_the_command_line(tmp_path):
         ({"shards": 0}, "shards must be"),
         ({"max_length": 70_000}, "16 bits"),
         ({"mask_rate": 0.4}, "static_masks=True"),
-        ({"passes": 2, "next_sentence": False}, "same rows"),
+        ({"passes": 2, "next_sentence": False}, "same examples"),
         ({"texts": ["", " "]}, "nothing to write"),
     ],
 )

@@ -84,7 +84,7 @@ def with_bytes(at, new):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"ids": IDS[:-1]}, r"pair\.bin is truncated.* 11 bytes, and pair\.idx calls for 12"),
+        ({"ids": IDS[:-1]}, r"pair\.bin is truncated.* 11 bytes, but pair\.idx .* should have 12"),
         ({"ids": b""}, r"pair\.bin is truncated"),
         ({"ids": IDS * 2}, r"pair\.bin belongs to another index"),
         ({"index": b"some text, and no index"}, "is not a Megatron or fairseq index"),

@@ -320,6 +320,40 @@ class TestMeaning:
             sl.read_documents(save(tmp_path / "a", text), column=0)
 
 
+class TestTripleBars:
+    @QUICK
+    @given(
+        pairs=CORPORA,
+        title=st.sampled_from(["", "Farm\n", "Farm|||\n", "Farm |||\n", "Farm||||\nBy Asha||||||\n"]),
+        closing=st.sampled_from(["", "|", " |", "||", " |||"]),
+    )
+    def test_a_title_and_closing_bars_around_a_header_change_nothing(self, folder, pairs, title, closing):
+        lines = "".join(f"{sw} ||| {en}{closing}\n" for en, sw in [("en", "sw"), *pairs * 4])
+        assert read(save(folder / "a.txt", title + lines)) == pairs * 4
+
+    @pytest.mark.parametrize("closing", ["", "|", " | ", "||", " |||"])
+    @pytest.mark.parametrize("title", ["", "Farm|||\n", "Farm ||||\n", "Farm|\n"])
+    def test_nor_do_they_without_a_header(self, tmp_path, said, title, closing):
+        path = save(tmp_path / "a.txt", title + "".join(f"{en} ||| {sw}{closing}\n" for en, sw in PAIRS))
+        assert read(path) == PAIRS
+        assert ("as a title: ['Farm" in said()) == bool(title)
+
+    def test_a_first_pair_without_its_translation_is_not_a_title(self, tmp_path):
+        assert read(save(tmp_path / "a.txt", "Rain. |||\nGoat. ||| Mbuzi.")) == [
+            ("Rain.", ""),
+            ("Goat.", "Mbuzi."),
+        ]
+
+    def test_a_bar_that_may_be_a_full_stop_is_kept_with_a_notice(self, tmp_path, said):
+        path = save(tmp_path / "a.txt", "He came. ||| वह आया |\nRain fell. ||| बारिश हुई |")
+        assert read(path, tgt_lang="hi") == [("He came.", "वह आया |"), ("Rain fell.", "बारिश हुई |")]
+        assert "kept a | at the start or end of a text in 2 lines. The first is at line 1" in said()
+
+    def test_a_third_text_after_many_empty_ones_is_not_lost(self, tmp_path):
+        with pytest.raises(sl.InputError, match="line 61, has 3 cells where 2"):
+            read(save(tmp_path / "a.txt", "a ||| b |||\n" * 60 + "c ||| d ||| e"))
+
+
 class TestSuffixes:
     @pytest.mark.parametrize(
         "suffix", ["tar", "zip", "doc", "po", "csv", "tsv", "json", "sgm", "xlsx", "gz", "tmx"]
@@ -415,7 +449,7 @@ class TestMachineLearningLayouts:
         monkeypatch.chdir(tmp_path)
         assert read("hf://datasets/org/farm#en-sw") == PAIRS
         assert read("org/farm#en-sw", split="test") == PAIRS[-1:]
-        with pytest.raises(sl.InputError, match=r"(?s)small.*A configuration is named"):
+        with pytest.raises(sl.InputError, match=r"(?s)small.*To choose a configuration"):
             read("org/farm")
         with pytest.raises(sl.InputError, match="hf://datasets/other/farm"):
             read("other/farm")

@@ -31,7 +31,7 @@ class Row(NamedTuple):
     target_place: tuple[str, int] | None = None  # the file and line of the target, if it has its own
 
 
-HEAD_ROWS = 50  # how far into a source its column names are looked for
+HEAD_ROWS = 50  # column names are looked for in this many rows at the start
 
 _excerpts = reprlib.Repr()
 _excerpts.maxstring, _excerpts.maxlist = 50, 12
@@ -42,6 +42,7 @@ _SCRIPT = regex.compile(r"([A-Za-z]{2,3})[-_](?:([A-Za-z]{4})(?:[-_]\w+)?|([A-Za
 
 
 def _script(code: str) -> str:
+    """The script that a language code states, or that its region implies, or ""."""
     if not (tag := _SCRIPT.fullmatch(code.strip())):
         return ""
     implied = get_global("likely_subtags").get(f"{tag[1].lower()}_{(tag[3] or '').upper()}", "_")
@@ -54,17 +55,39 @@ def scripts_differ(one: str, other: str) -> bool:
 
 
 def folded(name: str) -> str:
-    """`name` without the differences that people do not mean: case, spacing, and `-` for `_`."""
+    """`name` in a form that ignores letter case, spacing, and the difference between `-` and `_`."""
     return regex.sub(r"[\s_\p{Cf}-]+", "_", unicodedata.normalize("NFC", name).casefold()).strip("_")
 
+# %% ../../nbs/corpora/columns.ipynb #84c0c0eb
+def _positions(
+    header: Sequence[str], names: Sequence[str], normalizers: Sequence[Callable[[str], str]], place: str
+) -> list[int | None]:
+    """The position in `header` of each of up to two `names`, or None. The `normalizers` are tried in turn."""
+    found: list[int | None] = [None, None]
+    for normalize in normalizers:
+        for side, name in enumerate(names):
+            if found[side] is not None:
+                continue
+            key = normalize(name)
+            hits = [i for i, label in enumerate(header) if i not in found and normalize(label) == key]
+            hits = [i for i in hits if not scripts_differ(header[i], name)]
+            if len(hits) > 1 and len(set(map(normalize, names))) > 1:
+                raise InputError(
+                    f"{place} has several columns that could be {name!r}: "
+                    f"{excerpt([header[i] for i in hits])}. Rename one, or give the exact name."
+                )
+            found[side] = hits[0] if len(hits) == 1 else None
+    return found
 
+# %% ../../nbs/corpora/columns.ipynb #542c00e9
 class Columns:
-    """Two columns to read, by name or by position. `usage` shows how a user asks for others."""
+    """Two columns to read, by name or position. `usage` is a template for the keywords that choose them."""
 
     nested_under: str | None = None
     languages: Sequence[str] = ()  # of the wanted columns, where they are known
     is_side = False  # whether the rows are paired with another file's, so that none may be left out
     is_whole = False  # whether every column is wanted
+    # What to give instead of a file in which no columns can be found.
     shapes = "Give a table with a header, or a file of JSON records named .json or .jsonl."
 
     def __init__(self, wanted: Sequence[str | int], *, roles: Sequence[str], usage: str) -> None:
@@ -72,38 +95,25 @@ class Columns:
         numbered = all(type(column) is int and column >= 0 for column in wanted)
         if len(wanted) != 2 or not (named or numbered) or wanted[0] == wanted[1]:
             raise InputError(
-                f"Give two different column names, or two positions from 0, as in {usage.format(0, 1)}; "
-                f"not {excerpt(wanted)}."
+                "Give two different column names, or two positions counted from 0, as in "
+                f"{usage.format(0, 1)}. Got {excerpt(wanted)}."
             )
         self.roles, self.usage = roles, usage
         self.positions = [int(column) for column in wanted] if numbered else None
         self.names = list(roles) if numbered else [str(column) for column in wanted]
-        self.mentioned: set[str] = set()  # unused columns, which are named once for all files
+        self.mentioned: set[str] = set()  # unused columns that a notice has named already
 
-    def _likenesses(self) -> list[Callable[[str], str]]:
+    def _normalizers(self) -> list[Callable[[str], str]]:
+        """The forms in which names are compared, from the strictest to the loosest."""
         return [str, folded]
 
     def alike(self, label: str, name: str) -> bool:
         """Whether `label` could stand for the column `name`."""
-        is_like = any(likeness(label) == likeness(name) for likeness in self._likenesses())
+        is_like = any(normalize(label) == normalize(name) for normalize in self._normalizers())
         return is_like and not scripts_differ(label, name)
 
     def _matches(self, header: Sequence[str], place: str) -> list[int | None]:
-        found: list[int | None] = [None, None]
-        for likeness in self._likenesses():
-            for side, name in enumerate(self.names):
-                if found[side] is not None:
-                    continue
-                key = likeness(name)
-                hits = [i for i, label in enumerate(header) if i not in found and likeness(label) == key]
-                hits = [i for i in hits if not scripts_differ(header[i], name)]
-                if len(hits) > 1 and len(set(map(likeness, self.names))) > 1:
-                    raise InputError(
-                        f"{place} has several columns that could be {name!r}: "
-                        f"{excerpt([header[i] for i in hits])}. Rename one, or give the exact name."
-                    )
-                found[side] = hits[0] if len(hits) == 1 else None
-        return found
+        return _positions(header, self.names, self._normalizers(), place)
 
     def find(self, header: Sequence[str], place: str) -> list[int] | None:
         """The positions of both columns, if `header` names both."""
@@ -111,9 +121,9 @@ class Columns:
         return found if len(found) == 2 else None
 
     def infer(self, header: Sequence[str], place: str, *, certain: bool) -> list[int] | None:
-        """The positions of both columns, if `header` leaves no doubt though it does not name both.
+        """The positions of both columns, if `header` does not name both but leaves no doubt.
 
-        `certain` says that it is a header. The first row of a table might be data.
+        `certain` says that `header` really is a header. The first row of a table might be data.
         """
         return None
 
@@ -128,8 +138,8 @@ class Columns:
         """The error for a `header` in which the columns were not found."""
         example = self.usage.format('"..."', '"..."')
         return InputError(
-            f"{place} does not name the columns {' and '.join(map(repr, self.names))}: "
-            f"it has {excerpt(list(header))}. Say which to read, as in {example}."
+            f"{place} does not name the columns {' and '.join(map(repr, self.names))}: it has "
+            f"{excerpt(list(header))}. Say which columns to read, as in {example}."
         )
 
 # %% ../../nbs/corpora/columns.ipynb #988a15bb
@@ -181,7 +191,7 @@ class LanguageColumns(Columns):
         super().__init__(languages if columns is None else columns, roles=languages, usage="columns=({}, {})")
         self._by_language, self.languages = self.names == languages, languages
 
-    def _likenesses(self) -> list[Callable[[str], str]]:
+    def _normalizers(self) -> list[Callable[[str], str]]:
         return [str, folded, _language] if self._by_language else [str, folded]
 
     def infer(self, header: Sequence[str], place: str, *, certain: bool) -> list[int] | None:
@@ -229,13 +239,13 @@ class TextColumn(Columns):
 
     def not_found(self, header: Sequence[str], place: str) -> InputError:
         return InputError(
-            f"{place} has no column {self.names[0]!r}: it has {excerpt(list(header))}. "
-            f'Say which holds the text, as in {self.remedy}, or read its lines with format="text".'
+            f"{place} has no column {self.names[0]!r}: it has {excerpt(list(header))}. Say which column "
+            f'holds the text, as in {self.remedy}, or read the file line by line with format="text".'
         )
 
 # %% ../../nbs/corpora/columns.ipynb #5b07f8e5
 class SideColumn(TextColumn):
-    """The column of a file that holds the `language` side of pairs, whose other side is in `other`."""
+    """The column of a file that holds one `language` of a corpus. The `other` language is elsewhere."""
 
     nested_under, is_side, remedy = "translation", True, 'columns=("...", "..."), one for each file'
 
@@ -244,7 +254,7 @@ class SideColumn(TextColumn):
         self.roles, self.languages, self.usage = [language], [language], "columns=({}, ...)"
         self.is_named, self._other = column is not None, other
 
-    def _likenesses(self) -> list[Callable[[str], str]]:
+    def _normalizers(self) -> list[Callable[[str], str]]:
         return [str, folded] if self.is_named else [str, folded, _language]
 
     def find(self, header: Sequence[str], place: str) -> list[int] | None:
@@ -254,8 +264,9 @@ class SideColumn(TextColumn):
         others = [i for i, label in enumerate(header) if same_language(label, self._other)]
         if found and set(others) - set(found) and not self.positions:
             raise InputError(
-                f"{place} has columns for both languages. Give that file alone, or a pattern of such files. "
-                f'To take one side from each file, name it, as in columns=("{header[found[0]]}", "...").'
+                f"{place} has columns for both languages. Give that file alone, or a pattern that matches "
+                "several such files. To take one language from each file, name its column, as in "
+                f'columns=("{header[found[0]]}", "...").'
             )
         texts = [i for i, label in enumerate(header) if folded(label) in ("text", "sentence", "segment")]
         return found or (texts if len(texts) == 1 else None)

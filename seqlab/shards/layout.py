@@ -37,6 +37,8 @@ _EXTENSION = re.compile(r"\.parquet(?:_(\d{1,9}))?")
 
 
 class ShardFile(NamedTuple):
+    """One shard: its path, its number of rows and the names of its columns."""
+
     path: Path
     rows: int
     columns: frozenset[str]
@@ -44,12 +46,12 @@ class ShardFile(NamedTuple):
 
 def damaged(path: Path, problem: object) -> InputError:
     """The error for a shard that cannot be used."""
-    return InputError(f"The shard {path} is damaged: {problem}. Copy it again, or write the shards anew.")
+    return InputError(f"The shard {path} is damaged: {problem}. Copy it again, or write the shards again.")
 
 
 @contextmanager
 def open_shard(path: Path) -> Iterator[pq.ParquetFile]:
-    """The file at `path`, to be read a page at a time. A fault in it is reported under its name."""
+    """Open the shard at `path` for reading a page at a time. An error while reading names the file."""
     faults = OSError, pa.ArrowException  # a reader left open is closed at exit, when `pa` may be gone
     try:
         with pq.ParquetFile(
@@ -67,6 +69,7 @@ def describe_shard(path: Path) -> ShardFile:
 
 
 def _parquet_files(folder: Path) -> list[Path]:
+    """The shards in `folder` and its subfolders, sorted, without hidden ones."""
     found = (path for path in folder.rglob("*.parquet*") if _EXTENSION.fullmatch(path.suffix))
     visible = (path for path in found if not any(part[0] == "." for part in path.relative_to(folder).parts))
     return sorted((path for path in visible if not path.is_dir()), key=str)
@@ -82,9 +85,9 @@ def is_shard_folder(source: object) -> bool:
     return any(set(PAIR_COLUMNS) <= describe_shard(path).columns for path in _parquet_files(folder)[:1])
 
 # %% ../../nbs/shards/layout.ipynb #8b66db9b
-def vocabulary_digest(pieces: Sequence[str]) -> str:
-    """A hash of `pieces`, in their order."""
-    return xxh3_64_hexdigest(json.dumps(pieces).encode())
+def vocabulary_digest(tokens: Sequence[str]) -> str:
+    """A hash of the `tokens` of a vocabulary, in the order of their ids."""
+    return xxh3_64_hexdigest(json.dumps(tokens).encode())
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
@@ -106,13 +109,19 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         too_new = whole = False
     if too_new:
-        raise InputError(f"{path} has format {manifest['format']}, from a newer seqlab. Upgrade to read it.")
+        raise InputError(
+            f"{path} has format {manifest['format']}, from a newer seqlab. Upgrade seqlab to read it."
+        )
     if not whole:
-        raise InputError(f"{path} is damaged. Restore it, or delete it to read the shards by their text.")
+        raise InputError(
+            f"{path} is damaged. Restore it, or delete it. Without it, the shards are read from their text "
+            "columns."
+        )
     return manifest
 
 
 def _check_listed(folder: Path, files: list[ShardFile], listed: dict[str, int]) -> None:
+    """Raise an error if the `files` differ from those `listed` in the manifest."""
     found = {file.path.relative_to(folder).as_posix(): file.rows for file in files}
     for name in sorted(found.keys() | listed.keys()):
         if found.get(name) != listed.get(name):
@@ -149,7 +158,7 @@ class ShardFolder:
             return any(next(file.iter_batches(64, columns=["B"]))["B"].to_pylist())
 
     def digest(self) -> str:
-        """By which a resumed run knows its data."""
+        """A fingerprint of the shards, with which a resumed run checks that its data is the same."""
         if self.manifest:
             return f"{self.rows} rows, {self.manifest['digest']}"
         sizes = [
@@ -157,26 +166,28 @@ class ShardFolder:
         ]
         return f"{self.rows} rows, {xxh3_64_hexdigest(json.dumps(sizes).encode())}"
 
-    def check_vocabulary(self, pieces: Sequence[str]) -> None:
-        """Refuse `pieces` unless they start with those that the manifest records."""
+    def check_vocabulary(self, tokens: Sequence[str]) -> None:
+        """Raise an error unless `tokens` starts with the vocabulary that the manifest records."""
         if self.manifest is None:
             return
         recorded = self.manifest["vocabulary"]
-        if vocabulary_digest(pieces[: recorded["size"]]) != recorded["digest"]:
+        if vocabulary_digest(tokens[: recorded["size"]]) != recorded["digest"]:
             raise InputError(
-                f"{self.path} was written with another vocabulary, {recorded['name']!r} "
-                f"({recorded['size']:,} pieces), than this one ({len(pieces):,}). Use the tokenizer in "
+                f"{self.path} was written with another vocabulary: {recorded['name']!r}, of "
+                f"{recorded['size']:,} tokens. This one has {len(tokens):,}. Use the tokenizer in "
                 f"{self.path / TOKENIZER}, or write the shards again with this one."
             )
 
-
+# %% ../../nbs/shards/layout.ipynb #114af05b
 def _by_bin(folder: Path, files: list[ShardFile]) -> list[list[ShardFile]]:
+    """Group the `files` by the bin in their names."""
     bins = defaultdict(list)
     for file in files:
         bins[int(file.path.suffix.partition("_")[2] or -1)].append(file)
     if -1 in bins and len(bins) > 1:
         raise InputError(
-            f"{folder} mixes binned shards with others, such as {bins[-1][0].path.name}. Part them."
+            f"{folder} mixes binned shards with shards that have no bin, such as {bins[-1][0].path.name}. "
+            "Put the two kinds in separate folders."
         )
     if gap := [number for number in range(len(bins)) if number not in bins and -1 not in bins]:
         raise InputError(
@@ -187,7 +198,7 @@ def _by_bin(folder: Path, files: list[ShardFile]) -> list[list[ShardFile]]:
 
 
 def _balanced_only(folder: Path, paths: list[Path]) -> list[Path]:
-    """LDDL's balancer may leave its inputs beside its outputs, and both hold the same rows."""
+    """Leave out the inputs of LDDL's balancer where its outputs, which hold the same rows, are present."""
     balanced = {(path.parent, path.suffix) for path in paths if path.name.startswith("shard-")}
     kept = [
         path
@@ -196,7 +207,8 @@ def _balanced_only(folder: Path, paths: list[Path]) -> list[Path]:
     ]
     if len(kept) < len(paths):
         notify(
-            f"{folder}: reading shard-*, not the {len(paths) - len(kept):,} part.* that they were made from."
+            f"{folder}: reading the shard-* files, and skipping the "
+            f"{counted(len(paths) - len(kept), 'part.* file')} that they were made from."
         )
     return kept
 
@@ -206,7 +218,10 @@ def open_folder(folder: str | os.PathLike[str]) -> ShardFolder:
     path = Path(folder).expanduser().absolute()
     for begun in (each.parent for each in path.rglob(UNFINISHED)):
         if read_manifest(begun) is None:
-            raise InputError(f"The shards in {begun} are unfinished. Repeat the call that began them.")
+            raise InputError(
+                f"The shards in {begun} are unfinished. To finish them, repeat the call that started "
+                "writing them."
+            )
     files = [describe_shard(each) for each in _balanced_only(path, _parquet_files(path))]
     manifests = {each.parent: read_manifest(each.parent) for each in path.rglob(MANIFEST)}
     for part, listed in manifests.items():
@@ -214,12 +229,14 @@ def open_folder(folder: str | os.PathLike[str]) -> ShardFolder:
             _check_listed(part, [file for file in files if file.path.is_relative_to(part)], listed["files"])
     if not any(file.rows for file in files):
         raise InputError(
-            f"{path} is not a folder of Parquet shards with rows. Make one with sl.write_shards."
+            f"{path} is not a folder of Parquet shards, or its shards are empty. Make one with "
+            "sl.write_shards."
         )
     masked = any(file.columns.intersection(MASK_COLUMNS) for file in files)
     for file in files:
         if missing := [name for name in PAIR_COLUMNS + MASK_COLUMNS * masked if name not in file.columns]:
             raise InputError(
-                f"{file.path} lacks the column {missing[0]!r} that these shards need. Move it away."
+                f"{file.path} lacks the column {missing[0]!r} that these shards need. Move it out of the "
+                "folder."
             )
     return ShardFolder(path, _by_bin(path, files), manifests.get(path))

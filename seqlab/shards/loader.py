@@ -15,7 +15,7 @@ import numpy as np
 from ..arrays import Ints
 from ..errors import InputError, require_whole_number
 from ..models.loading import TokenizerSource, load_tokenizer
-from ..notices import notify
+from ..notices import counted, notify
 from ..objectives.masks import Masking
 from .layout import TOKENIZER, open_folder
 from .reading import Decoder
@@ -24,21 +24,32 @@ from .tokenizing import encoder_tokens, vocabulary_pieces
 
 # %% ../../nbs/shards/loader.ipynb #09770f2f
 def _even_steps(batch_size: int, lengths: Ints, seed: int) -> list[Ints]:
+    """Shuffle the examples, and divide their indices into steps of nearly equal size."""
     return np.array_split(
         np.random.default_rng(seed).permutation(len(lengths)), -(-len(lengths) // batch_size)
     )
 
-
+# %% ../../nbs/shards/loader.ipynb #d829530f
 class ShardLoader:
-    """One epoch of the shards in `folder`, as dicts of NumPy arrays under transformers' names.
+    """One epoch of masked batches from a folder of shards, for your own training loop.
 
-    `torch.utils.data.DataLoader(loader, batch_size=None)` makes tensors of them, with any number of workers.
+    Iterate over it or index it. Each batch is a dict of int64 NumPy arrays: `input_ids`, `attention_mask` and
+    `labels`, of shape [sequences, length]. Shards of sentence pairs add `token_type_ids`, of that shape too,
+    and `next_sentence_label`, of shape [sequences]. For tensors, use `torch.utils.data.DataLoader(loader,
+    batch_size=None)`, with any number of workers.
 
-    tokenizer: by default the one that seqlab stored with the shards.
-    batch_size: the most rows in a step, over all ranks.
-    mask_rate, mask_shares, whole_words: as for `MaskedLM`. Stored masks take their place.
-    start: the step of the epoch to begin at.
-    rank, ranks: which share of each step to give, and of how many.
+    Args:
+        folder: A folder written by `sl.write_shards` or by LDDL.
+        batch_size: The largest number of examples in a step, over all ranks.
+        tokenizer: A name, a folder or a tokenizer. By default, the one stored with the shards.
+        mask_rate: The share of tokens to predict. If the shards store masks, those are used instead.
+        mask_shares: The shares of those tokens that are masked, replaced at random, and left unchanged.
+        whole_words: Whether all the subwords of a word are masked together.
+        seed: Together with `epoch`, it determines the order and the masks.
+        epoch: Which epoch this is, from 0. Make a new loader for each.
+        start: The step of the epoch to begin at, for resuming.
+        rank: The number of this process, from 0. It gets its own share of each step.
+        ranks: The number of processes.
     """
 
     def __init__(
@@ -67,13 +78,21 @@ class ShardLoader:
         self._tokens, decoder = encoder_tokens(loaded), Decoder(shards, vocabulary_pieces(loaded))
         self._stream = ShardStream(shards, decoder, partial(_even_steps, batch_size), batch_size, seed, epoch)
         if start > len(self._stream):
-            raise InputError(f"start={start} is past this epoch's {len(self._stream):,} steps.")
+            raise InputError(
+                f"start={start} is past the end of this epoch, which has "
+                f"{counted(len(self._stream), 'step')}."
+            )
         self._steps, self._rank, self._ranks = range(start, len(self._stream)), rank, ranks
         self._has_pairs = shards.has_pairs
         if shards.has_masks and self._masking != Masking():
-            notify("The shards' stored masks are used, whatever the mask options say.")
+            notify(
+                "These shards have stored masks, so mask_rate, mask_shares and whole_words have no effect."
+            )
         if self._stream.fewest_rows < ranks and not rank:
-            notify(f"Some steps have fewer rows than the {ranks} ranks. There, a spare rank repeats a row.")
+            notify(
+                f"Some steps have fewer examples than the {ranks} ranks. In those steps, each rank that has "
+                "no example of its own repeats another's."
+            )
 
     def __len__(self) -> int:
         return len(self._steps)

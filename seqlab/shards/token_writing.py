@@ -32,11 +32,12 @@ from .token_files import DTYPES, MAGIC, TokenFile, token_paths
 from .tokenizing import encode_documents
 
 # %% ../../nbs/shards/token_writing.ipynb #692e4e91
-Sequences: TypeAlias = Sequence[Sequence[int] | NDArray[Any]]  # one document
+Sequences: TypeAlias = Sequence[Sequence[int] | NDArray[Any]]  # the sequences of one document
 _UINT16, _INT32, _UINT16_VOCABULARY = 8, 4, 65_500
 
 
 def _write(documents: Iterable[Sequences], vocabulary: int, ids_path: Path, index_path: Path) -> None:
+    """Write the ids and the index. A small `vocabulary` is stored in 16 bits, as Megatron does."""
     code = _UINT16 if vocabulary < _UINT16_VOCABULARY else _INT32
     lengths, boundaries, dtype = array("i"), array("q", [0]), np.dtype(DTYPES[code])
     with ids_path.open("wb") as file:
@@ -54,7 +55,7 @@ def _write(documents: Iterable[Sequences], vocabulary: int, ids_path: Path, inde
 
 
 def write_token_file(documents: Iterable[Sequences], prefix: FilePath, *, vocabulary: int) -> TokenFile:
-    """Store `documents` in Megatron's form, with the type that it chooses for a `vocabulary` of this size."""
+    """Store `documents` in Megatron's format. `vocabulary` is the size of the vocabulary."""
     paths = token_paths(prefix)
     if paths[1].exists():
         raise InputError(f"{paths[1]} exists already. Delete it and its .bin, or choose another prefix.")
@@ -68,7 +69,7 @@ def write_token_file(documents: Iterable[Sequences], prefix: FilePath, *, vocabu
 
 
 def temporary_token_file(documents: Iterable[Sequences], *, vocabulary: int) -> TokenFile:
-    """The same in temporary files, which other processes can open, and which go when the result does."""
+    """Like `write_token_file`, in temporary files that are removed with the result."""
     with writing_temporary("the corpus's tokens"):
         lease = Lease()
         _write(documents, vocabulary, *token_paths(lease.path))
@@ -85,9 +86,9 @@ def encode_in_parts(
     *,
     sentences: bool = False,
 ) -> Iterator[Documents]:
-    """The ids of `documents`, in their order."""
+    """The ids of `documents`, in order and in parts. `dropped` is called for each that is left out."""
     part, size = [], 0
-    for document in progress_bar(documents, "Tokenizing", unit="row", delay=3):
+    for document in progress_bar(documents, "Tokenizing", unit="document", delay=3):
         part.append(document)
         size += len(document.text) + 100
         if size > _PART_CHARACTERS:
@@ -97,15 +98,13 @@ def encode_in_parts(
 
 
 def sequences_of(part: Documents) -> Iterator[list[NDArray[Any]]]:
-    """Each document of `part` as its sentences, or as one sequence if those were not sought."""
-    edges, firsts = (
-        part.sentence_offsets.tolist(),
-        np.searchsorted(part.sentence_offsets, part.offsets).tolist(),
-    )
+    """Each document of `part` as a list of sentences, or of one sequence if it was not split."""
+    edges = part.sentence_offsets.tolist()
+    firsts = np.searchsorted(part.sentence_offsets, part.offsets).tolist()
     for number in range(len(part)):
         yield [part.ids[edges[each] : edges[each + 1]] for each in range(firsts[number], firsts[number + 1])]
 
-
+# %% ../../nbs/shards/token_writing.ipynb #15b8486e
 def write_tokens(
     documents: Source,
     prefix: FilePath,
@@ -114,10 +113,19 @@ def write_tokens(
     split_sentences: bool = False,
     append_eod: bool = False,
 ) -> TokenFile:
-    """Tokenize what `read_documents` reads into `prefix.bin` and `prefix.idx`, which must be new.
+    """Tokenize documents, and write them as `.bin` and `.idx` files that Megatron and NeMo read.
 
-    split_sentences: whether each sentence is a sequence of its own, as NeMo's T5 recipe expects.
-    append_eod: whether each document ends with the tokenizer's EOS.
+    Args:
+        documents: Anything that `sl.read_documents` reads or returns.
+        prefix: The path of the two files, without an extension. They must not exist yet.
+        tokenizer: A name on the Hugging Face Hub, a folder or a tokenizer.
+        split_sentences: Whether each sentence is stored as a sequence of its own, as NeMo's T5 recipe
+            expects.
+        append_eod: Whether each document ends with the tokenizer's EOS token, or with SEP if it has no EOS.
+
+    Returns:
+        The new files, opened as by `sl.read_tokens`. Documents that are empty, or have only unknown tokens,
+            are dropped and counted in a notice.
     """
     loaded, dropped, unknown = load_tokenizer(tokenizer), Counter[str](), 0
     end = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
@@ -142,6 +150,9 @@ def write_tokens(
     written = write_token_file(encoded(), prefix, vocabulary=len(loaded))
     remarks = [f"Dropped {counted(count, 'document')}: {reason}." for reason, count in dropped.items()]
     if unknown:
-        remarks.append(f"Unknown tokens: {unknown:,}. Extend the tokenizer first to keep what they hide.")
+        remarks.append(
+            f"Unknown tokens: {unknown:,}. To keep that text, extend the tokenizer first with "
+            "sl.extend_tokenizer."
+        )
     notify(" ".join([f"Wrote {written}.", *remarks]))
     return written

@@ -46,7 +46,7 @@ from seqlab.shards.layout import (
     read_manifest,
     vocabulary_digest,
 )
-from .parts import Recipe, end_with, whole_file, write_part, write_shard
+from .parts import ShardOptions, exit_with_parent, whole_file, write_part, write_shard
 from .tokenizing import encoder_tokens, vocabulary_pieces
 from ..vocab.composition import pipeline_spec
 from ..vocab.saving import save_tokenizer
@@ -58,6 +58,7 @@ _MOST_PART_CHARACTERS = 16_000_000
 
 
 def _partitions(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    """Group `documents` into parts of about `_PART_CHARACTERS`."""
     full: list[Document] = []
     part, size, filled = [], 0, 0
     for document in documents:
@@ -76,6 +77,7 @@ def _hash(*values: object) -> str:
 
 
 def _named_parts(documents: Iterable[Document], job: str) -> Iterator[tuple[str, list[Document]]]:
+    """Each part, after the name of its file. `job` is a hash of the options and the tokenizer."""
     for number, part in enumerate(_partitions(documents)):
         digest = xxh3_64(job.encode())
         for document in part:
@@ -84,6 +86,7 @@ def _named_parts(documents: Iterable[Document], job: str) -> Iterator[tuple[str,
 
 
 def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A hash of everything in `tokenizer` that affects the ids."""
     spec = pipeline_spec(tokenizer) if tokenizer.is_fast else {}
     steps = [spec.get(name) for name in ("normalizer", "pre_tokenizer", "model")]
     return _hash(vocabulary_pieces(tokenizer), steps, tokenizer.all_special_ids)
@@ -95,6 +98,8 @@ _FEWEST_PARTS_FOR_PROCESSES = 12  # starting one costs as much as several parts
 
 
 class _Job(NamedTuple):
+    """A call for a worker. It is skipped if the file `done_if` exists. `size` is for the progress bar."""
+
     function: Callable[..., None]
     arguments: tuple[Any, ...]
     done_if: Path
@@ -102,7 +107,7 @@ class _Job(NamedTuple):
 
 
 def _run(executor: Executor, jobs: Iterable[_Job], workers: int, bar: tqdm) -> int:
-    """Run those of `jobs` that are not done, and say how many were."""
+    """Run the `jobs` that are not done yet, and return how many were done already."""
     waiting: deque[tuple[Future[None], int]] = deque()
     found = 0
 
@@ -131,15 +136,17 @@ def _local_executor(workers: int) -> Executor:
     if workers == 1:
         return ThreadPoolExecutor(1)
     one_thread = {"TOKENIZERS_PARALLELISM": "false"}
-    return loky.ProcessPoolExecutor(workers, initializer=end_with, initargs=(os.getpid(),), env=one_thread)
+    return loky.ProcessPoolExecutor(
+        workers, initializer=exit_with_parent, initargs=(os.getpid(),), env=one_thread
+    )
 
-
+# %% ../../nbs/shards/writing.ipynb #dd3d378b
 @contextmanager
-def _workshop(folder: Path) -> Iterator[Path]:
+def _work_folder(folder: Path) -> Iterator[Path]:
     """The hidden folder for unfinished work, held by this job alone."""
     work = folder / UNFINISHED
     with writing(
-        "the shards", folder, remedy="choose another folder. The same call goes on where it stopped."
+        "the shards", folder, remedy="choose another folder. Repeating the call continues where it stopped."
     ):
         if not work.exists() and (others := [path.name for path in folder.glob("[!.]*")]):
             raise InputError(
@@ -160,28 +167,31 @@ def _workshop(folder: Path) -> Iterator[Path]:
 _SHARD_ROWS = 2**18
 
 
-def _accounts(parts: list[Path]) -> tuple[Ints, dict[str, Any], dict[str, str]]:
-    """Every block as its part, index, bin and rows; the totals; and where each kind of drop began."""
+def _read_summaries(parts: list[Path]) -> tuple[Ints, dict[str, Any], dict[str, str]]:
+    """The blocks [blocks, 4] as part, index, bin and rows; the totals; each reason's first drop."""
     blocks, counts, dropped = [np.empty((0, 4), np.int64)], Counter[str](), Counter[str]()
     first: dict[str, str] = {}
     for number, part in enumerate(parts):
-        account = json.loads(part.with_suffix(".json").read_bytes())
-        rows = [(number, index, *block) for index, block in enumerate(account["blocks"])]
+        summary = json.loads(part.with_suffix(".json").read_bytes())
+        rows = [(number, index, *block) for index, block in enumerate(summary["blocks"])]
         blocks.append(np.array(rows, dtype=np.int64).reshape(-1, 4))
-        counts.update(account["counts"])
-        dropped.update(account["dropped"])
-        first = account["first_dropped"] | first
+        counts.update(summary["counts"])
+        dropped.update(summary["dropped"])
+        first = summary["first_dropped"] | first
     return np.concatenate(blocks), {**counts, "dropped": dict(dropped)}, first
 
 
-def _shard_jobs(folder: Path, parts: list[Path], blocks: Ints, count: int, recipe: Recipe) -> Iterator[_Job]:
-    random = np.random.default_rng([recipe.seed, 0, 1])
-    for bin_id in range(recipe.bins):
+def _shard_jobs(
+    folder: Path, parts: list[Path], blocks: Ints, count: int, options: ShardOptions
+) -> Iterator[_Job]:
+    """A job for each of the `count` shards of each bin."""
+    random = np.random.default_rng([options.seed, 0, 1])
+    for bin_id in range(options.bins):
         order = random.permutation(blocks[blocks[:, 2] == bin_id])
         before = np.concatenate([[0], order[:, 3].cumsum()])
         edges = [int(before[-1]) * number // count for number in range(count + 1)]
         for number, (start, stop) in enumerate(pairwise(edges)):
-            path = folder / f"shard-{number}.parquet{f'_{bin_id}' if recipe.bin_size else ''}"
+            path = folder / f"shard-{number}.parquet{f'_{bin_id}' if options.bin_size else ''}"
             first, last = np.searchsorted(before, start, side="right") - 1, np.searchsorted(before, stop)
             run = [(parts[part], index) for part, index in order[first:last, :2].tolist()]
             arguments = (
@@ -189,12 +199,12 @@ def _shard_jobs(folder: Path, parts: list[Path], blocks: Ints, count: int, recip
                 run,
                 int(start - before[first]),
                 stop - start,
-                recipe,
+                options,
                 int(random.integers(2**63)),
             )
             yield _Job(write_shard, arguments, path, stop - start)
 
-
+# %% ../../nbs/shards/writing.ipynb #ed0d72d7
 def _write_json(path: Path, record: object) -> None:
     with whole_file(path) as file:
         file.write(json.dumps(record, indent=1, default=np.generic.item).encode())
@@ -221,22 +231,100 @@ def _publish(folder: Path, made: Path, vocabulary: Path, manifest: dict[str, Any
 
 
 def _announce(folder: Path, manifest: dict[str, Any], first_dropped: dict[str, str]) -> None:
+    """Tell the user what was written and what was dropped."""
     counts, sizes = manifest["counts"], manifest["files"].values()
-    rows, documents = counted(sum(sizes), "row"), counted(counts["documents"], "document")
+    rows, documents = counted(sum(sizes), "example"), counted(counts["documents"], "document")
     lines = [f"Wrote {rows} from {documents} to {counted(len(sizes), 'file')} in {folder}."]
     for reason, number in counts["dropped"].items():
         lines.append(f"Dropped {counted(number, 'document')}: {reason} (first at {first_dropped[reason]}).")
     if counts["unknown_tokens"]:
         lines.append(
-            f"Unknown tokens: {counts['unknown_tokens']:,}. sl.extend_tokenizer adds what they hide."
+            f"Unknown tokens: {counts['unknown_tokens']:,}. To keep that text, extend the tokenizer first "
+            "with sl.extend_tokenizer."
         )
     if empty := sum(not size for size in sizes):
-        lines.append(f"No rows were left for {counted(empty, 'file')}.")
+        lines.append(
+            f"There were too few examples to fill every file, which leaves {counted(empty, 'empty file')}."
+        )
     if manifest["options"]["next_sentence"] and counts["documents"] - sum(counts["dropped"].values()) == 1:
-        lines.append("There is only one document, so random sentences come from it too.")
+        lines.append(
+            "There is only one document, so the random second sentences come from the same document."
+        )
     if remark := too_few_true_pairs(counts["random_pairs"], sum(sizes)):
         lines.append(remark)
     notify("\n  ".join(lines))
+
+# %% ../../nbs/shards/writing.ipynb #43468c1e
+def _manifest(
+    options: ShardOptions,
+    tokenizer: PreTrainedTokenizerBase,
+    digest: str,
+    counts: dict[str, Any],
+    files: dict[str, int],
+) -> dict[str, Any]:
+    tokens, name = vocabulary_pieces(tokenizer), Path(tokenizer.name_or_path).name or type(tokenizer).__name__
+    vocabulary = {"name": name, "size": len(tokens), "digest": vocabulary_digest(tokens)}
+    about = {"kind": "seqlab shards", "format": FORMAT, "digest": digest, "options": asdict(options)}
+    return about | {"vocabulary": vocabulary, "counts": counts, "files": files}
+
+
+def _progress(stage: str, unit: str, total: int | None = None) -> tqdm:
+    return progress_bar(desc=stage, total=total, unit=f" {unit}", delay=3, unit_scale=True)
+
+# %% ../../nbs/shards/writing.ipynb #933f156c
+def _write_all(
+    documents: Source,
+    folder: Path,
+    tokenizer: PreTrainedTokenizerBase,
+    options: ShardOptions,
+    shards: int | None,
+    workers: int | None,
+    executor: Executor | None,
+) -> None:
+    """Write the parts and then the shards, skipping whatever an earlier call has finished."""
+    path, job = folder.absolute(), _hash(FORMAT, asdict(options), _tokenizer_digest(tokenizer))
+    named = _named_parts(stream_documents(documents), job)
+    if finished := read_manifest(path):
+        if finished["digest"] != _hash([name for name, _ in named], shards):
+            raise InputError(f"{folder} holds shards of other text or options. Choose another folder.")
+        notify(f"{folder} already holds these shards, with {counted(open_folder(path).rows, 'example')}.")
+        shutil.rmtree(path / UNFINISHED, ignore_errors=True)
+        return
+
+    head = deque(islice(named, 1 if workers or executor else _FEWEST_PARTS_FOR_PROCESSES))
+    cores = min(loky.cpu_count(), _MOST_LOCAL_WORKERS) if len(head) == _FEWEST_PARTS_FOR_PROCESSES else 1
+    workers, parts = workers or (_ASSUMED_CLUSTER_WORKERS if executor else cores), []
+    with ExitStack() as stack:
+        work = stack.enter_context(_work_folder(path))
+        save_tokenizer(tokenizer, vocabulary := work / job)
+        executor = executor or stack.enter_context(_local_executor(workers))
+
+        def part_jobs() -> Iterator[_Job]:
+            for number, (name, texts) in enumerate(chain((head.popleft() for _ in range(len(head))), named)):
+                parts.append(work / name)
+                arguments = parts[-1], number, texts, options, vocabulary
+                yield _Job(write_part, arguments, parts[-1].with_suffix(".json"), len(texts))
+
+        if found := _run(executor, part_jobs(), workers, _progress("Tokenizing", "documents")):
+            notify(
+                f"Continued an earlier job, which had finished {found:,} of {counted(len(parts), 'part')}."
+            )
+        blocks, counts, first_dropped = _read_summaries(parts)
+        if not (rows := int(blocks[:, 3].sum())):
+            raise InputError("No document has text that the tokenizer knows, so there is nothing to write.")
+        digest = _hash([part.name for part in parts], shards)
+        (made := work / digest).mkdir(exist_ok=True)
+        count, files = shards or 1 << ((rows - 1) // _SHARD_ROWS).bit_length(), {}
+
+        def shard_jobs() -> Iterator[_Job]:
+            for each in _shard_jobs(made, parts, blocks, count, options):
+                files[each.done_if.name] = each.size
+                yield each
+
+        _run(executor, shard_jobs(), workers, _progress("Balancing", "examples", rows))
+        manifest = _manifest(options, tokenizer, digest, counts, files)
+        _publish(path, made, vocabulary, manifest)
+    _announce(folder, manifest, first_dropped)
 
 # %% ../../nbs/shards/writing.ipynb #95a9f7bd
 def write_shards(
@@ -258,36 +346,53 @@ def write_shards(
     workers: int | None = None,
     executor: Executor | None = None,
 ) -> Path:
-    """Write `documents` to `folder` as shards for `MaskedLM`, and give the folder. The same call resumes.
+    """Tokenize documents into Parquet shards, which `sl.MaskedLM` and `sl.ShardLoader` stream from disk.
 
-    documents: what `read_documents` reads or returns. It is read once, and never changed.
-    max_length: the most tokens in a row, special ones included.
-    next_sentence: whether rows are pairs; by default if the tokenizer marks segments, as BERT's does.
-    shards: files in each bin; by default a power of two that puts at most 262,144 rows in each.
-    bin_size: keeps rows apart by length, in bins this wide.
-    static_masks: whether to store masks, as set by `mask_rate`, `mask_shares` and `whole_words`.
-    passes: how often each document is used, with new pairs and masks.
-    short_rate: the share of documents whose pairs aim at a shorter length.
-    workers: local processes; by default one for each core, up to 8. With `executor`, how many it has.
-    executor: where the work runs in their place, such as Dask's `client.get_executor()`.
+    If the job is interrupted, repeat the call, and it continues where it stopped.
+
+    Args:
+        documents: Anything that `sl.read_documents` reads or returns. It is read once, and never changed.
+        folder: Where to write the shards. It must be new or empty.
+        tokenizer: A name, a folder or a tokenizer. A copy is stored with the shards.
+        max_length: The largest number of tokens in an example, special tokens included.
+        next_sentence: Whether examples are sentence pairs, for next-sentence prediction. By default they are
+            if the tokenizer gives `token_type_ids`, as BERT's does.
+        shards: The number of files in each bin. By default, a power of two that puts at most 262,144 examples
+            in each file.
+        bin_size: Sort the examples into bins by length, each this many tokens wide, to reduce padding.
+        static_masks: Whether to store masks. Otherwise new masks are drawn in each epoch of training.
+        mask_rate: For static masks, the share of tokens to predict.
+        mask_shares: The shares of those tokens that are masked, replaced at random, and left unchanged.
+        whole_words: For static masks, whether all the subwords of a word are masked together.
+        passes: How many times each document is used, each time with new pairs and masks.
+        short_rate: The share of documents whose pairs are made shorter than `max_length` on purpose.
+        seed: Determines the pairs, the masks and the order.
+        workers: The number of local processes. By default, one for each core, up to 8. With `executor`, the
+            number of workers that it has.
+        executor: Runs the work in place of local processes. An example is Dask's `client.get_executor()`.
+
+    Returns:
+        The folder.
     """
     for name, value in {"shards": shards, "workers": workers}.items():
         if value is not None:
             require_whole_number(name, value)
     masking, loaded = Masking(mask_rate, mask_shares, whole_words), load_tokenizer(tokenizer)
     if masking != Masking() and not static_masks:
-        raise InputError("Mask options here are for static_masks=True. Otherwise give them when training.")
+        raise InputError(
+            "mask_rate, mask_shares and whole_words apply here only with static_masks=True. Otherwise give "
+            "them when training, to sl.MaskedLM or sl.ShardLoader."
+        )
     encoder_tokens(loaded)
     if has_custom_code(loaded):
         raise InputError(
             f"Shards keep a copy of their tokenizer, and {type(loaded).__name__} has code of its own, "
             "which seqlab never loads. Give the documents to sl.MaskedLM, or use another tokenizer."
         )
-    recipe = Recipe(
+    has_pairs = "token_type_ids" in loaded.model_input_names if next_sentence is None else next_sentence
+    options = ShardOptions(
         max_length=max_length,
-        next_sentence="token_type_ids" in loaded.model_input_names
-        if next_sentence is None
-        else next_sentence,
+        next_sentence=has_pairs,
         bin_size=bin_size,
         masking=masking if static_masks else None,
         passes=passes,
@@ -295,55 +400,5 @@ def write_shards(
         seed=seed,
     )
     given = Path(folder).expanduser()
-    path, job = given.absolute(), _hash(FORMAT, asdict(recipe), _tokenizer_digest(loaded))
-    named = _named_parts(stream_documents(documents), job)
-    if finished := read_manifest(path):
-        if finished["digest"] != _hash([name for name, _ in named], shards):
-            raise InputError(f"{given} holds shards of other text or options. Choose another folder.")
-        notify(f"{given} already holds these {counted(open_folder(path).rows, 'row')}.")
-        shutil.rmtree(path / UNFINISHED, ignore_errors=True)
-        return given
-
-    head = deque(islice(named, 1 if workers or executor else _FEWEST_PARTS_FOR_PROCESSES))
-    cores = min(loky.cpu_count(), _MOST_LOCAL_WORKERS) if len(head) == _FEWEST_PARTS_FOR_PROCESSES else 1
-    workers, parts = workers or (_ASSUMED_CLUSTER_WORKERS if executor else cores), []
-    with ExitStack() as stack:
-        work = stack.enter_context(_workshop(path))
-        save_tokenizer(loaded, vocabulary := work / job)
-        executor = executor or stack.enter_context(_local_executor(workers))
-
-        def part_jobs() -> Iterator[_Job]:
-            for number, (name, texts) in enumerate(chain((head.popleft() for _ in range(len(head))), named)):
-                parts.append(work / name)
-                arguments = parts[-1], number, texts, recipe, vocabulary
-                yield _Job(write_part, arguments, parts[-1].with_suffix(".json"), len(texts))
-
-        bars = {"delay": 3, "unit_scale": True}
-        if found := _run(
-            executor, part_jobs(), workers, progress_bar(desc="Tokenizing", unit=" documents", **bars)
-        ):
-            notify(
-                f"Continued an earlier job, which had finished {found:,} of {counted(len(parts), 'part')}."
-            )
-        blocks, counts, first_dropped = _accounts(parts)
-        if not (rows := int(blocks[:, 3].sum())):
-            raise InputError("No document has text that the tokenizer knows, so there is nothing to write.")
-        digest = _hash([part.name for part in parts], shards)
-        (made := work / digest).mkdir(exist_ok=True)
-        count, files = shards or 1 << ((rows - 1) // _SHARD_ROWS).bit_length(), {}
-
-        def shard_jobs() -> Iterator[_Job]:
-            for each in _shard_jobs(made, parts, blocks, count, recipe):
-                files[each.done_if.name] = each.size
-                yield each
-
-        _run(
-            executor, shard_jobs(), workers, progress_bar(desc="Balancing", total=rows, unit=" rows", **bars)
-        )
-        pieces, name = vocabulary_pieces(loaded), Path(loaded.name_or_path).name or type(loaded).__name__
-        manifest = {"kind": "seqlab shards", "format": FORMAT, "digest": digest, "options": asdict(recipe)}
-        manifest |= {"vocabulary": {"name": name, "size": len(pieces), "digest": vocabulary_digest(pieces)}}
-        manifest |= {"counts": counts, "files": files}
-        _publish(path, made, vocabulary, manifest)
-    _announce(given, manifest, first_dropped)
+    _write_all(documents, given, loaded, options, shards, workers, executor)
     return given

@@ -29,6 +29,7 @@ _LIST_NUMBER = regex.compile(r"\s*\d{1,3}")
 
 
 def _ends_sentence(line: str, start: int, ending: regex.Match[str]) -> bool:
+    """Whether the marks in `ending` end the sentence that begins at `start`."""
     marks, closers = ending["marks"], ending["closers"]
     space, following = _NEXT.match(line, ending.end()).groups()
     if marks[-1] not in _NEED_A_SPACE:
@@ -43,7 +44,7 @@ def _ends_sentence(line: str, start: int, ending: regex.Match[str]) -> bool:
     return not (_ABBREVIATION.match(line, start, stop) or _LIST_NUMBER.fullmatch(line, start, stop))
 
 
-def _pieces(line: str) -> Iterator[str]:
+def _sentences_of_line(line: str) -> Iterator[str]:
     start = 0
     for ending in _ENDING.finditer(line):
         if _ends_sentence(line, start, ending):
@@ -53,5 +54,10 @@ def _pieces(line: str) -> Iterator[str]:
 
 
 def split_sentences(text: str) -> list[str]:
-    """The sentences of `text`, in order. A line break always ends one, and only white space is lost."""
-    return [sentence for line in text.splitlines() for piece in _pieces(line) if (sentence := piece.strip())]
+    """The sentences of `text`, in order. A line break always ends one. Only white space is lost."""
+    return [
+        sentence
+        for line in text.splitlines()
+        for part in _sentences_of_line(line)
+        if (sentence := part.strip())
+    ]

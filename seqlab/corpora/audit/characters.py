@@ -24,12 +24,12 @@ _DIRECTION_MARKS = frozenset("\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u
 
 
 def hidden_characters(text: str, *, tabs: bool) -> list[str]:
-    """The invisible characters of `text`. `tabs` says whether a tab is one."""
+    """The invisible characters in `text`. `tabs` says whether a tab counts as one."""
     return _HIDDEN.findall(text) + (["\t"] * text.count("\t") if tabs else [])
 
 
 def fix_characters(text: str, *, tabs: bool) -> str:
-    """`text` in NFC, with plain spaces for odd ones, and without invisible characters that it cannot need."""
+    """`text` in NFC, with plain spaces for unusual ones, and without needless invisible characters."""
     if not (hidden := set(hidden_characters(text, tabs=tabs))):
         return unicodedata.normalize("NFC", text)
     needed = set(_DIRECTION_MARKS if _RIGHT_TO_LEFT.search(text) else ())
@@ -52,6 +52,8 @@ _WORDY = regex.compile(r"(?V1)[[\p{L}\p{M}\p{N}]--\p{Default_Ignorable_Code_Poin
 
 
 class _WordCharacters(dict[int, int | None]):
+    """A table for `str.translate` that deletes all but letters, marks and digits. It fills itself."""
+
     def __missing__(self, code: int) -> int | None:
         self[code] = code if _WORDY.match(chr(code)) else None
         return self[code]
@@ -61,13 +63,13 @@ _WORD_CHARACTERS = _WordCharacters()
 
 
 def wording(text: str) -> str:
-    """The letters, marks and digits of a text in NFC, in one case."""
+    """The letters, marks and digits of `text`, which is in NFC, without letter case."""
     return text.casefold().translate(_WORD_CHARACTERS)
 
 
 @cache
 def script_of(character: str) -> str:
-    """The script of a letter, or "" for what is no letter or belongs to all."""
+    """The script of a letter, or "" if `character` is not a letter or is shared by all scripts."""
     code = script(character)
     if code in ("Zyyy", "Zinh", "Zzzz") or not character.isalpha():
         return ""

@@ -18,6 +18,7 @@ _LEAST_CORRELATION = 0.4
 
 
 def _standard(lengths: Array) -> Array:
+    """The standardised log of each of the `lengths` [lines], or NaN for an empty line."""
     logs, filled = np.log(lengths + 3.0), lengths > 0
     if filled.sum() < 2 or logs[filled].std() < 1e-6:
         return np.full(len(lengths), np.nan)
@@ -31,16 +32,19 @@ def span(values: Array, start: int, stop: int) -> Array:
 
 
 def _correlations(source: Array, targets: Array) -> Array:
-    """The correlation of `source` with each row of `targets`, or 0 where too few have text."""
+    """The correlation [offsets] of `source` [lines] with each row of `targets` [offsets, lines].
+
+    It is 0 if too few lines have text.
+    """
     both = ~np.isnan(source + targets)
     count = both.sum(1, keepdims=True)
     sides = (np.where(both, each, 0) for each in (source, targets))
     x, y = ((each - each.sum(1, keepdims=True) / count.clip(1)) * both for each in sides)
     return (count[:, 0] >= 20) * (x * y).sum(1) / np.sqrt((x * x).sum(1) * (y * y).sum(1) + 1e-9)
 
-
+# %% ../../../nbs/corpora/audit/lengths.ipynb #ee9a62b3
 class Lengths:
-    """The lengths of two sides, and how closely they `correlate` where they are in step."""
+    """The lengths of the lines of two sides, and their `correlation` where the sides are aligned."""
 
     def __init__(self, source: Array, target: Array, last_offset: int = 0) -> None:
         self.characters = source, target
@@ -53,15 +57,15 @@ class Lengths:
             for start in filled[:: max(128, len(filled) // 200)]
         ]
         best = max(whole, np.quantile(near or [0], 0.6))
-        if (
-            best < 0.7
-        ):  # perhaps a block was lost early. The offset is chosen on some rows and tried on the next.
+        if best < 0.7:
+            # Perhaps a block was lost early. An offset is chosen on some lines, and tested on the next ones.
             starts = filled[:: max(128, len(filled) // 30)]
             far = [self._fit(start + 192, [self.far_offset(start, start + 192, 0)]) for start in starts]
             best = max(best, np.quantile(far or [0], 0.6))
         self.correlation = float(min(0.95, best))
 
     def _fit(self, start: int, offsets: list[int]) -> float:
+        """The best correlation of 128 lines from `start`, at any of the `offsets`."""
         stop = start + 128
         return _correlations(span(self.source, start, stop), self._targets(start, stop, offsets)).max()
 
@@ -69,31 +73,31 @@ class Lengths:
         return np.stack([span(self.target, start + offset, stop + offset) for offset in offsets])
 
     @property
-    def are_telling(self) -> bool:
+    def are_informative(self) -> bool:
         return self.correlation >= _LEAST_CORRELATION
 
     def of_pairs(self, source: Array, target: Array) -> Array:
-        """The log odds of these standardised lengths."""
+        """The log odds that lines with these standardised lengths translate each other."""
         x, y, r = source, target, self.correlation
         odds = (2 * r * x * y - r * r * (x * x + y * y)) / (2 * (1 - r * r)) - np.log(1 - r * r) / 2
         return np.nan_to_num(np.log(0.97 * np.exp(odds) + 0.03))  # some true pairs are free or faulty
 
     def evidence(self, start: int, stop: int, offsets: list[int]) -> Array:
-        """For each offset and each of these source rows, the log odds that it is the right one."""
+        """The log odds [offsets, stop - start] that each offset is right for each of these source lines."""
         return self.of_pairs(span(self.source, start, stop), self._targets(start, stop, offsets))
 
     def odds(self, start: int, stop: int, offsets: list[int]) -> Array:
-        """The same twice: in all, and as the part that must confirm a finding."""
+        """`evidence` twice [2, offsets, stop - start], in the form that `Evidence.odds` returns."""
         return np.stack([self.evidence(start, stop, offsets)] * 2)
 
     def have_text(self, start: int, stop: int, offsets: list[int]) -> Array:
-        """For each offset and each of these source rows, whether both sides have text."""
+        """A mask [offsets, stop - start] of the pairs that have text on both sides."""
         source, target = self.characters
         targets = np.stack([span(target, start + offset, stop + offset) for offset in offsets])
         return (span(source, start, stop) > 0) & (targets > 0)
 
     def far_offset(self, start: int, stop: int, offset: int) -> int:
-        """The offset within `FAR` of `offset` at which these rows fit best."""
+        """The offset within `FAR` of `offset` at which these lines match best."""
         source = np.nan_to_num(span(self.source, start, stop))
         target = np.nan_to_num(span(self.target, start + offset - FAR, stop + offset + FAR))
         misfit = sliding_window_view(target**2, len(source)).sum(1) - 2 * np.correlate(

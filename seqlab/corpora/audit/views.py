@@ -18,6 +18,8 @@ from ...notices import counted
 
 # %% ../../../nbs/corpora/audit/views.ipynb #3c477027
 class Example(NamedTuple):
+    """One example that fails a check. `same_as` is the address of an example that it repeats."""
+
     file: str
     line: int
     side: str  # the name of the side at fault, if it is one
@@ -31,6 +33,8 @@ class Example(NamedTuple):
 
 
 class Section(NamedTuple):
+    """The result of one check. `rows` is the number of examples that fail it."""
+
     check: str
     rows: int
     action: str
@@ -41,28 +45,31 @@ class Section(NamedTuple):
     @property
     def summary(self) -> str:
         sure = "" if self.confidence == "certain" else f" ({self.confidence})"
-        return f"{counted(self.rows, 'row')}{sure}, {self.action} in cleaning"
+        action = "fixed" if self.action == "mended" else self.action
+        return f"{counted(self.rows, 'example')}{sure}, {action} in cleaning"
 
     @property
     def pointer(self) -> list[str]:
-        """Where to find the rows that are not shown."""
+        """Where to find the examples that are not shown."""
         more = self.rows - len(self.examples)
-        return [f'{more:,} more: see .findings("{self.check}"), or --findings in a terminal.'] * (more > 0)
+        return [
+            f'{more:,} more not shown. See .findings("{self.check}"), or use --findings in a terminal.'
+        ] * (more > 0)
 
-
+# %% ../../../nbs/corpora/audit/views.ipynb #73f6cb62
 _WIDTH = 90
 
 
 def _snippet(text: str, found: str) -> tuple[str, str, str]:
-    """What is shown of `text`: before, at and after the first of the characters `found`."""
-    culprit = found if found in text else found[:1]
-    at = text.find(culprit) if culprit else 0
-    at, culprit = (0, "") if at < 0 else (at, culprit)
-    start, end = max(0, min(at - _WIDTH // 2, len(text) - _WIDTH)), at + len(culprit)
+    """The part of `text` that is shown: before, at and after the first of the characters `found`."""
+    faulty = found if found in text else found[:1]
+    at = text.find(faulty) if faulty else 0
+    at, faulty = (0, "") if at < 0 else (at, faulty)
+    start, end = max(0, min(at - _WIDTH // 2, len(text) - _WIDTH)), at + len(faulty)
     while start and unicodedata.category(text[start]).startswith("M"):
         start -= 1
     before, after = text[start:at], text[end : start + _WIDTH] + "…" * (len(text) > start + _WIDTH)
-    return ("…" * (start > 0) + before).replace("\n", "↵"), culprit, after.replace("\n", "↵")
+    return ("…" * (start > 0) + before).replace("\n", "↵"), faulty, after.replace("\n", "↵")
 
 
 def _snippets(example: Example, names: Sequence[str]) -> list[tuple[str, str, str]]:
@@ -71,22 +78,23 @@ def _snippets(example: Example, names: Sequence[str]) -> list[tuple[str, str, st
 
 
 def _remark(example: Example, check: str) -> str:
+    """What is wrong with `example`, in a few words."""
     if example.same_as:
         where = f"{check.removeprefix('in ')} " if check.startswith("in ") else ""
-        return f"{example.side} as in {where}{example.same_as}".strip()
+        return f"{example.side}: " * bool(example.side) + f"same as {where}{example.same_as}"
     return f"{example.side}: {example.found}" if example.found else example.side
 
 
 def _passed(sections: Sequence[Section]) -> list[str]:
     passed = [section.check for section in sections if not section.rows]
-    return [f"None found: {', '.join(passed)}."] if passed else []
+    return [f"These checks found nothing: {', '.join(passed)}."] if passed else []
 
 # %% ../../../nbs/corpora/audit/views.ipynb #6a39148f
 def as_plain_text(
     rows: int, kept: int, names: Sequence[str], sections: Sequence[Section], notes: Sequence[str]
 ) -> str:
-    """The audit of `rows` rows, of which cleaning leaves `kept`."""
-    lines = [f"Audited {counted(rows, 'row')} ({', '.join(names)}). Cleaning keeps {kept:,}.", *notes]
+    """The audit of `rows` examples, of which cleaning keeps `kept`, as text."""
+    lines = [f"Audited {counted(rows, 'example')} ({', '.join(names)}). Cleaning keeps {kept:,}.", *notes]
     for section in (section for section in sections if section.rows):
         lines += ["", f"{section.check}: {section.summary}"]
         lines += [
@@ -106,18 +114,20 @@ def as_plain_text(
 
 
 def _marked(parts: tuple[str, str, str]) -> Html:
-    before, culprit, after = (escape(visible(f" {part}")[1:]) for part in parts)
+    before, faulty, after = (escape(visible(f" {part}")[1:]) for part in parts)
     style = "background:#f9731655;color:inherit;border-radius:3px"
     return isolated(
-        Html(f'{before}<mark style="{style}">{culprit}</mark>{after}' if culprit else before + after)
+        Html(f'{before}<mark style="{style}">{faulty}</mark>{after}' if faulty else before + after)
     )
 
 
 def as_page(
     rows: int, kept: int, names: Sequence[str], sections: Sequence[Section], notes: Sequence[str]
 ) -> Html:
-    """The same as HTML. Checks whose rows are dropped are open, and the others fold away."""
-    parts: list[str] = [headline({"rows audited": rows, "kept in cleaning": kept, "dropped": rows - kept})]
+    """Like `as_plain_text`, as HTML. Only the sections whose examples are dropped start open."""
+    parts: list[str] = [
+        headline({"examples audited": rows, "kept in cleaning": kept, "dropped": rows - kept})
+    ]
     parts += [f"<div>{as_html(note)}</div>" for note in notes]
     for section in (section for section in sections if section.rows):
         examples = [

@@ -28,6 +28,8 @@ class _Annotation(NamedTuple):
 
 
 class _Document:
+    """The annotations of an ELAN file by their ids, and the names of its tiers."""
+
     def __init__(self, path: str, encoding: str) -> None:
         self.annotations: dict[str, _Annotation] = {}
         self._path, self._parents = path, dict[str, str]()
@@ -65,14 +67,14 @@ class _Document:
             chain.append(parent)
             if len(chain) > MAX_NESTING:
                 raise InputError(
-                    f"{self._path}, line {annotation.line}, has more than {MAX_NESTING} parents, or "
-                    "is its own. "
-                    "Open the file in ELAN and save it again."
+                    f"{self._path}, line {annotation.line}, has an annotation that has more than "
+                    f"{MAX_NESTING} parents, or is its own parent. Open the file in ELAN and save it again."
                 )
         return chain
 
 # %% ../../../nbs/corpora/formats/elan.ipynb #8526883c
 def _rows(document: _Document, sides: Sequence[Sequence[str]]) -> list[Row]:
+    """The rows in the order of time. `sides` lists the tiers of each wanted column."""
     chains = [
         [document.ancestry(each) for each in document.annotations.values() if each.tier in tiers]
         for tiers in sides
@@ -94,16 +96,17 @@ def _rows(document: _Document, sides: Sequence[Sequence[str]]) -> list[Row]:
 
 def elan_rows(path: str, columns: Columns, reading: Reading) -> Iterator[Row]:
     """The wanted tiers of each utterance, in the order of time."""
-    document, remarks, asked = (
-        _Document(path, reading.encoding),
-        Remarks("row"),
-        set(map(folded, columns.names)),
-    )
+    document, remarks = _Document(path, reading.encoding), Remarks("row")
+    asked = set(map(folded, columns.names))
     names = {tier: tier if folded(tier) in asked else tier.partition("@")[0] for tier in document.tiers}
     wanted = wanted_tiers(list(dict.fromkeys(names.values())), columns, path)
     for row in _rows(document, [[tier for tier in names if names[tier] == name] for name in wanted]):
         if any(row.values) and not all(row.values):
-            remarks.add("only one tier has text for the same parent or times in {}", row.line)
+            remarks.add(
+                "one side is empty in {}, because the other tier has no annotation with the same parent or "
+                "times",
+                row.line,
+            )
         yield row
     remarks.report(path)
 

@@ -43,11 +43,11 @@ def _units(path: str, reading: Reading, remarks: Remarks) -> Iterator[Unit]:
         raise
     except PoFileError as error:
         raise InputError(
-            f"{path}, line {error.lineno + 1}, is not valid gettext ({error}). Mend it there."
+            f"{path}, line {error.lineno + 1}, is not valid gettext ({error}). Fix that line."
         ) from None
     except (ValueError, LookupError) as error:
         raise InputError(
-            f"{path} has a header that is not valid gettext ({error}). Mend or remove it."
+            f"{path} has a header that is not valid gettext ({error}). Fix or remove the header."
         ) from None
     language = catalog.locale_identifier or "target"
     for message in (each for each in catalog if each.id):

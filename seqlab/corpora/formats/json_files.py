@@ -31,8 +31,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-class _Spelled(float):
-    """A number whose text stays as the file has it: 3.10 is not the answer 3.1."""
+class _ExactFloat(float):
+    """A number that prints as the file wrote it, because the answer 3.10 may differ from 3.1."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -44,7 +44,7 @@ class _Spelled(float):
 _AS_TEXT = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_unique_keys)
 _AS_NUMBERS = json.JSONDecoder(
     parse_int=lambda text: int(text) if len(text) < 600 else text,  # Python refuses very long ones
-    parse_float=_Spelled,
+    parse_float=_ExactFloat,
     object_pairs_hook=_unique_keys,
 )
 
@@ -64,22 +64,23 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 
 
 class _Window:
-    """The unread part of a file, and the line on which it starts."""
+    """The unread part of a file is `text[start:]`. It starts on `line`."""
 
-    def __init__(self, file: TextIO, path: FilePath, encoding: str, decoder: json.JSONDecoder) -> None:
-        self._file, self._path, self._encoding, self._decoder = file, path, encoding, decoder
-        self._text, self._start, self.line = "", 0, 1
+    def __init__(self, file: TextIO, path: FilePath, encoding: str) -> None:
+        self._file, self._path, self._encoding = file, path, encoding
+        self.text, self.start, self.line = "", 0, 1
 
-    def _grow(self) -> bool:
-        unread = self._text[self._start :]
+    def grow(self) -> bool:
+        """Read more of the file, and return whether there was any."""
+        unread = self.text[self.start :]
         more = self._file.read(max(_WINDOW, len(unread)))
         check_decoded(more, self._path, self.line + unread.count("\n"), self._encoding)
-        self._text, self._start = unread + more, 0
+        self.text, self.start = unread + more, 0
         return bool(more)
 
-    def _advance(self, end: int) -> None:
-        self.line += self._text.count("\n", self._start, end)
-        self._start = end
+    def advance(self, end: int) -> None:
+        self.line += self.text.count("\n", self.start, end)
+        self.start = end
 
     def error(self, problem: str, lines_on: int = 0) -> InputError:
         return InputError(f"{self._path}, line {self.line + lines_on}, {problem}")
@@ -87,58 +88,64 @@ class _Window:
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
         while True:
-            if space := _SPACE.match(self._text, self._start):
-                self._advance(space.end())
-            if self._start < len(self._text) or not self._grow():
-                return self._text[self._start : self._start + 1]
+            if space := _SPACE.match(self.text, self.start):
+                self.advance(space.end())
+            if self.start < len(self.text) or not self.grow():
+                return self.text[self.start : self.start + 1]
 
     def skip(self, mark: str) -> bool:
+        """Move past `mark` if it comes next, and return whether it did."""
         if found := self.peek() == mark:
-            self._start += 1
+            self.start += 1
         return found
 
-    def value(self) -> Any:
-        too_long = (
-            f"starts a record longer than the limit of {MAX_CHARACTERS:,} characters. Write one a line."
-        )
-        too_deep = f"is nested deeper than the limit of {MAX_NESTING} levels. Flatten the records."
-        self.peek()
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._start)
-            except RecursionError:
-                raise self.error(too_deep) from None
-            except InputError as error:
-                raise self.error(str(error)) from None
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_short and len(self._text) - self._start > MAX_CHARACTERS:
-                    raise self.error(too_long) from None
-                lines_on = self._text.count("\n", self._start, error.pos)
-                if not (cut_short and self._grow()):
-                    record = f" the record that starts on line {self.line}" if lines_on else " that record"
-                    raise self.error(
-                        f"is not valid JSON ({error.msg}). Mend or remove{record}.", lines_on
-                    ) from None
-            else:
-                length = end - self._start
-                if end < len(self._text) - 2 or not self._grow():  # a number may go on beyond the window
-                    break
-        if length > MAX_CHARACTERS:
-            raise self.error(too_long)
-        end = self._start + length
-        if sum(self._text.count(mark, self._start, end) for mark in "[{") > MAX_NESTING and _too_deep(value):
-            raise self.error(too_deep)
-        self._advance(end)
-        return value
+    @property
+    def unread(self) -> int:
+        """The number of characters in the window."""
+        return len(self.text) - self.start
+
+# %% ../../../nbs/corpora/formats/json_files.ipynb #da6cf43c
+def _next_value(window: _Window, decoder: json.JSONDecoder) -> Any:
+    """Decode the value at the start of `window`, and move past it."""
+    too_long = f"starts a record longer than the limit of {MAX_CHARACTERS:,} characters. Write one per line."
+    too_deep = f"is nested deeper than the limit of {MAX_NESTING} levels. Flatten the records."
+    window.peek()
+    while True:
+        try:
+            value, end = decoder.raw_decode(window.text, window.start)
+        except RecursionError:
+            raise window.error(too_deep) from None
+        except InputError as error:
+            raise window.error(str(error)) from None
+        except json.JSONDecodeError as error:
+            cut_short = error.msg.startswith("Unterminated") or error.pos > len(window.text) - 16
+            if cut_short and window.unread > MAX_CHARACTERS:
+                raise window.error(too_long) from None
+            lines_on = window.text.count("\n", window.start, error.pos)
+            if not (cut_short and window.grow()):
+                record = f"the record that starts on line {window.line}" if lines_on else "that record"
+                raise window.error(
+                    f"is not valid JSON ({error.msg}). Fix or remove {record}.", lines_on
+                ) from None
+        else:
+            length = end - window.start
+            if end < len(window.text) - 2 or not window.grow():  # a number may go on beyond the window
+                break
+    if length > MAX_CHARACTERS:
+        raise window.error(too_long)
+    end = window.start + length
+    if sum(window.text.count(mark, window.start, end) for mark in "[{") > MAX_NESTING and _too_deep(value):
+        raise window.error(too_deep)
+    window.advance(end)
+    return value
 
 # %% ../../../nbs/corpora/formats/json_files.ipynb #7e692f1e
-def _items(window: _Window) -> Iterator[tuple[int, Any]]:
+def _items(window: _Window, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
     """The values of an array whose opening bracket has been read, each after the line on which it starts."""
     while not window.skip("]"):
         if not window.peek():
             raise window.error("ends before its array is closed. The file may have been cut short.")
-        yield window.line, window.value()
+        yield window.line, _next_value(window, decoder)
         if not window.skip(",") and window.peek() not in ("]", ""):
             raise window.error("is not valid JSON. Put a comma between the items of an array.")
 
@@ -148,20 +155,23 @@ def json_records(
 ) -> Iterator[tuple[int, Any]]:
     """Each record of a JSON array or of JSON Lines, after its address.
 
-    That is the line on which it starts, or its position if the items of an array share a line.
+    The address is the line on which the record starts, or its position if the items of an array share a line.
 
-    numbers: whether numbers are given as such, and not as text.
-    is_part: says of an array's first item that it is only a part, so that the array is one record.
+    Args:
+        path: The file.
+        encoding: Its encoding.
+        numbers: Whether numbers are returned as numbers. Otherwise they are text.
+        is_part: Says whether an array's first item is only part of a record, so that the array is one record.
     """
     with open_text(path, encoding) as file:
-        window, count = _Window(file, path, encoding, _AS_NUMBERS if numbers else _AS_TEXT), 0
+        window, decoder, count = _Window(file, path, encoding), _AS_NUMBERS if numbers else _AS_TEXT, 0
         lines, records, share_lines = Origin(str(path)), Origin(str(path), "record"), False
         while window.peek():
             line = Address(window.line, lines)
             if not window.skip("["):
-                yield line, window.value()
+                yield line, _next_value(window, decoder)
             elif window.peek() in ("{", "[", "]"):
-                items = _items(window)
+                items = _items(window, decoder)
                 head = list(islice(items, 2))
                 if head and is_part and is_part(head[0][1]):
                     yield line, [item for _, item in chain(head, items)]
@@ -172,7 +182,7 @@ def json_records(
                     count += 1
                     yield Address(count, records) if share_lines else Address(start, lines), record
             else:
-                yield line, [item for _, item in _items(window)]
+                yield line, [item for _, item in _items(window, decoder)]
 
 # %% ../../../nbs/corpora/formats/json_files.ipynb #c345ce24
 def _columns_as_rows(record: Any) -> list[dict[str, Any]]:
@@ -199,7 +209,7 @@ def _columns_as_rows(record: Any) -> list[dict[str, Any]]:
 
 def _is_one_object(path: str, encoding: str) -> bool:
     with open_text(path, encoding) as file:
-        return _Window(file, path, encoding, _AS_TEXT).peek() == "{"
+        return _Window(file, path, encoding).peek() == "{"
 
 
 def _records(path: str, reading: Reading) -> Records:

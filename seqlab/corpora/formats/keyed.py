@@ -21,7 +21,7 @@ KEY_HEADERS = {"ref", "reference", "key", "id", "verse", "vref"}
 
 
 def plain_key(reference: str) -> str:
-    """`reference` without the differences of spelling that do not count."""
+    """`reference` in a standard form, without leading zeros and with `-` for `_`."""
     plain = re.sub(r"\d+", lambda digits: "".join(str(int(each)) for each in digits[0]), reference.strip())
     return re.sub(r"(?<!\d)0+(?=\d)", "", unicodedata.normalize("NFC", plain)).replace("_", "-")
 
@@ -38,6 +38,8 @@ _FLAGS = {"ss": "ss", "sentence_start": "ss", "ir": "ir", "in_range": "ir", "rs"
 
 
 class Entry(NamedTuple):
+    """The text that one file has for one key."""
+
     line: int
     reference: str
     text: str
@@ -46,22 +48,24 @@ class Entry(NamedTuple):
 
 
 def _cells(line: str, place: str) -> tuple[str, str, set[str]]:
+    """The reference, the text and the flags of a `line`."""
     reference, text, *rest = (cell.strip() for cell in f"{line}\t".split("\t"))
     flags = [flag.strip().lower() for cell in rest for flag in cell.split(",") if flag.strip()]
     if not reference or ("\t" not in line and not _REFERENCE.fullmatch(reference)):
         raise InputError(
-            f"{place} ({excerpt(line)}) is not a reference, a tab and a text. Mend or remove it, "
-            'or pair the files with paired_by="line".'
+            f"{place} ({excerpt(line)}) is not a reference, a tab and a text. Fix or remove it, or pair the "
+            'files with paired_by="line".'
         )
     if not _FLAGS.keys() >= set(flags):
         raise InputError(
             f"{place} has {excerpt(' '.join(rest).strip())} after a second tab, where only the flags ss, ir "
-            "and rs may stand. If it is text, put a space for the tab."
+            "and rs are allowed. If it is text, replace that tab with a space."
         )
     return reference, text, {_FLAGS[flag] for flag in flags}
 
 
 def _entries(lines: Iterable[str], name: str) -> dict[str, Entry]:
+    """The entries of one file, by key."""
     entries: dict[str, Entry] = {}
     open_range = None
     for number, line in enumerate(lines, 1):
@@ -94,7 +98,7 @@ def _ranges(sides: Sequence[dict[str, Entry]]) -> dict[str, list[str]]:
                 joined |= dict.fromkeys(small, large)
     return joined
 
-
+# %% ../../../nbs/corpora/formats/keyed.ipynb #2754449c
 def joined_rows(sides: Sequence[dict[str, Entry]], names: Sequence[str]) -> Iterator[Row]:
     """The texts that the two `sides` have for each key."""
     orders = [{key: place for place, key in enumerate(side)} for side in sides]
@@ -119,11 +123,14 @@ def joined_rows(sides: Sequence[dict[str, Entry]], names: Sequence[str]) -> Iter
         other = (entries[1] or entries[0])[0]
         yield Row(first.line, texts, first.file, first.reference, (other.file, other.line))
     if merged:
-        notify(f"{names[0]}: merged {counted(merged, 'row')} into the first of their range.")
+        notify(
+            f"{names[0]}: merged {counted(merged, 'row')} with the row before, because one side translates "
+            "them together as a range."
+        )
     if alone:
         notify(
-            f"{names[0]} and {names[1]}: only one has {counted(len(alone), 'reference')}, "
-            f"so a side is empty: {excerpt(alone)}."
+            f"{names[0]} and {names[1]}: a side is empty for {counted(len(alone), 'reference')} that only "
+            f"one of them has: {excerpt(alone)}."
         )
 
 

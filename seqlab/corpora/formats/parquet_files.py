@@ -37,13 +37,13 @@ def _records(path: Path, choose: Callable[[list[str]], list[str] | None]) -> Ite
 def parquet_records(
     path: FilePath, choose: Callable[[list[str]], list[str] | None] = lambda names: None
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record with its number. `choose` picks among the column names, or gives None for all."""
+    """Each record after its address. `choose` picks among the column names, or returns None for all."""
     try:
         yield from numbered(_records(Path(path).expanduser(), choose), Origin(str(path), "row"))
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise cannot_open(path, error) from None
     except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error} Fetch or write it again.") from None
+        raise InputError(f"Cannot read {path} as Parquet: {error} Download or write it again.") from None
 
 
 PARQUET = Format(

@@ -77,7 +77,7 @@ _DOUBTS = {
 
 
 def format_for(path: str, reading: Reading, otherwise: Format, *, quiet: bool = False) -> Format:
-    """The format of the file at `path`: the one that was named, or that recognises it, or `otherwise`."""
+    """The format of the file at `path`: the one named in `reading`, the one recognised, or `otherwise`."""
     if reading.format:
         return named_format(reading.format)
     probe = probe_of(path)
@@ -93,5 +93,7 @@ def format_for(path: str, reading: Reading, otherwise: Format, *, quiet: bool = 
     if doubt := next((kind for sign, kind in _DOUBTS.items() if probe.share(sign) > 0.5), None):
         notify(f"{path} seems to hold {doubt} of no known format. Reading its lines as they are.")
     elif by_suffix is not TEXT and probe.lines:
-        notify(f"{path} does not hold {by_suffix.name}, whatever its name. Reading it as plain text.")
+        notify(
+            f"{path} does not hold the format {by_suffix.name!r}, despite its name. Reading it as plain text."
+        )
     return TEXT

@@ -21,6 +21,8 @@ from ...errors import InputError
 
 # %% ../../../nbs/corpora/formats/scripture.ipynb #6c6008a2
 class Mark(NamedTuple):
+    """One marker or stretch of text in a book."""
+
     kind: str  # "book", "chapter", "para", "verse", "text" or "aside"
     text: str  # the code, number, style or text
     element: Element
@@ -39,13 +41,12 @@ _VALUES = {
 
 
 def marks_of(element: Element, path: str) -> Iterator[Mark]:
-    """What `element` holds, in the order of reading."""
+    """The marks in `element`, in reading order."""
     if element.tag in _ASIDES or (element.tag == "char" and element.attributes.get("style") in _ASIDE_STYLES):
         if verse := next(element.descendants("verse"), None):
             raise InputError(
-                f"{path}, line {element.line}, opens \\{element.attributes.get('style')}, which is "
-                "still open at "
-                f"the verse on line {verse.line}. Close it where it ends."
+                f"{path}, line {element.line}, opens \\{element.attributes.get('style')}, which is still "
+                f"open at the verse on line {verse.line}. Add its closing marker."
             )
         yield Mark("aside", "", element)
         return
@@ -81,11 +82,11 @@ _ONE_CHAPTER = {"OBA", "PHM", "2JN", "3JN", "JUD"}
 
 @dataclass
 class Passage:
-    """A verse, or a paragraph that is no part of one. `pieces` are the places of its text among the marks."""
+    """A verse, or a paragraph outside any verse. `text_marks` are the indices of its text among the marks."""
 
     role: str
     verse: Verse
-    pieces: list[int] = field(default_factory=list)
+    text_marks: list[int] = field(default_factory=list)
 
 
 def _numbers(mark: Mark, path: str) -> tuple[int, int, bool]:
@@ -118,15 +119,15 @@ class _Book:
         if not self._book or not (self._chapter or self._book in _ONE_CHAPTER):
             lacking = "\\c 1" if self._book else "\\id and the book's code"
             raise InputError(
-                f"{self._path}, line {line}, has a verse of no book or chapter. Add {lacking} above."
+                f"{self._path}, line {line}, has a verse that is in no book or chapter. Add {lacking} above "
+                "it."
             )
         self._chapter = self._chapter or 1
         for number in range(first + is_part, last + 1):
             if earlier := self._seen.get((self._book, self._chapter, number)):
                 raise InputError(
-                    f"{self._path}, line {line}, repeats {self._book} {self._chapter}:{number} of "
-                    f"line {earlier}. "
-                    "Correct the number, or add the chapter marker that is missing."
+                    f"{self._path}, line {line}, repeats {self._book} {self._chapter}:{number} of line "
+                    f"{earlier}. Correct the number, or add the chapter marker that is missing."
                 )
             self._seen[self._book, self._chapter, number] = line
         counts = Counter[str]()
@@ -140,6 +141,7 @@ class _Book:
         return self._open("verse", first, last, line)
 
     def add(self, place: int, mark: Mark) -> None:
+        """Add the `mark` that has the index `place`."""
         line = mark.element.line
         if mark.kind == "book":
             self._book, self._chapter, self._verse, self._waiting = mark.text.upper(), 0, None, []
@@ -156,7 +158,7 @@ class _Book:
                 passage = self._verse = (
                     self._start_verse(0, 0, False, line) if self._chapter else self._open("prose", 0, 0, line)
                 )
-            passage.pieces.append(place)
+            passage.text_marks.append(place)
 
 # %% ../../../nbs/corpora/formats/scripture.ipynb #449a80e5
 def passages_of(marks: Sequence[Mark], path: str) -> list[Passage]:
@@ -166,7 +168,7 @@ def passages_of(marks: Sequence[Mark], path: str) -> list[Passage]:
         book.add(place, mark)
     for passage in book.passages:
         parts, last = list[str](), 0
-        for place in passage.pieces:
+        for place in passage.text_marks:
             parts += [
                 " " * any(mark.kind == "para" for mark in marks[last:place]) if parts else "",
                 marks[place].text,

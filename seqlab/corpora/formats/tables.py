@@ -47,7 +47,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _likely_separators(path: FilePath, lines: Sequence[str]) -> list[str]:
-    """The separators that cut the most lines into as many cells as the first."""
+    """The separators that split the most lines into the same number of cells as the first line."""
     if format_of(path) == ".tsv" or all("\t" in line for line in lines):
         return ["\t"]
     agreeing = {}
@@ -64,12 +64,13 @@ def _without_header(path: FilePath, head: dict[int, str], columns: Columns) -> L
     if len(cells) < len(columns.names) or (len(marks) > 1 and len(cells) > 1):
         raise InputError(
             f"{path} has no header naming {' and '.join(map(repr, columns.names))}, and line {number} "
-            f"({excerpt(line)}) does not fall clearly into columns. {columns.shapes}"
+            f"({excerpt(line)}) does not divide clearly into columns. {columns.shapes}"
         )
     return without_header(str(path), number, marks[0], cells, columns)
 
 
 def _head(path: FilePath, encoding: str) -> dict[int, str]:
+    """The first lines that hold any text, by their numbers."""
     numbered = enumerate(read_lines(path, encoding=encoding), 1)
     return dict(islice((row for row in numbered if row[1].strip(_SEPARATORS + ' "')), HEAD_ROWS))
 
@@ -101,6 +102,7 @@ def _data_lines(path: FilePath, layout: Layout, encoding: str) -> Iterator[str]:
 
 
 def _quote_evidence(lines: Iterable[str], width: int) -> Counter[str]:
+    """Counts of the ways in which quotation marks occur in the tab-separated `lines`."""
     seen: Counter[str] = Counter()
     for line in lines:
         if '"' not in line:
@@ -116,6 +118,7 @@ def _quote_evidence(lines: Iterable[str], width: int) -> Counter[str]:
 
 
 def _is_quoted(path: FilePath, layout: Layout, encoding: str) -> bool:
+    """Whether a TSV file uses quotation marks as CSV does."""
     seen = _quote_evidence(_data_lines(path, layout, encoding), layout.width)
     header = next(islice(read_lines(path, encoding=encoding), max(0, layout.first_line - 2), None))
     if (layout.header and '"' in header) or seen["doubled"] > seen["stray"] or seen["ragged"]:
@@ -132,7 +135,7 @@ def _is_quoted(path: FilePath, layout: Layout, encoding: str) -> bool:
 
 # %% ../../../nbs/corpora/formats/tables.ipynb #a2c2c992
 def _swallows_rows(cells: Sequence[str], separator: str) -> bool:
-    """Whether each line of a row of several lines could be a whole row by itself."""
+    """Whether a row that spans several lines looks like several whole rows."""
     lines = filter(str.strip, separator.join(cells).split("\n"))
     return len(cells) > 1 and all(line.count(separator) >= len(cells) - 1 for line in lines)
 
@@ -140,6 +143,7 @@ def _swallows_rows(cells: Sequence[str], separator: str) -> bool:
 def _split_rows(
     path: FilePath, layout: Layout, columns: Columns, encoding: str
 ) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row below the header, after its line number."""
     lines, number = _data_lines(path, layout, encoding), layout.first_line
     if layout.separator == "\t" and not _is_quoted(path, layout, encoding):
         yield from enumerate((line.split("\t") for line in lines), number)
@@ -156,8 +160,8 @@ def _split_rows(
             number = layout.first_line + reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"{path}, line {number}, is not valid CSV ({error}). Wrap a cell that holds quotation marks or "
-            'line breaks in "...", and double the marks inside it.'
+            f"{path}, line {number}, is not valid CSV ({error}). If a cell contains quotation marks or line "
+            'breaks, wrap it in "...", and double the quotation marks inside it.'
         ) from None
     remarks.report(str(path))
 
@@ -165,7 +169,9 @@ def _split_rows(
 def table_rows(path: FilePath, columns: Columns, reading: Reading) -> Iterator[Row]:
     """The wanted cells of each row of a CSV or TSV file."""
     if Path(path).is_fifo():
-        raise InputError(f"{path} is a pipe, and a table is read more than once. Save it to a file first.")
+        raise InputError(
+            f"{path} is a pipe, but a table has to be read more than once. Save it to a file first."
+        )
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     layout = _layout(path, columns, reading.encoding)
     cells = _split_rows(path, layout, columns, reading.encoding)

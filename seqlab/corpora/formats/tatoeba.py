@@ -24,7 +24,7 @@ def _cells(path: str, encoding: str) -> Iterator[tuple[int, list[str]]]:
             if len(cells) < 4 or any(cells[4:]):
                 raise InputError(
                     f"{path}, line {number}, is not two language codes and two sentences with tabs between "
-                    f"them: {excerpt(line)}. Mend or remove it."
+                    f"them: {excerpt(line)}. Fix or remove it."
                 )
             yield number, cells[:4]
 

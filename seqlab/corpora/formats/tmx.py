@@ -20,9 +20,10 @@ _CODES = ("bpt", "ept", "it", "ph", "ut")
 
 
 def _segment(variant: Element, path: str) -> tuple[str, str]:
+    """The language and the text of a `<tuv>`."""
     if not (language := (variant.attributes.get("xml:lang") or variant.attributes.get("lang", "")).strip()):
         raise InputError(
-            f'{path}, line {variant.line}, has a <tuv> of no language. Add one, as in xml:lang="en".'
+            f'{path}, line {variant.line}, has a <tuv> with no language. Add one, as in xml:lang="en".'
         )
     texts = (
         each.text(lambda part: "" if part.tag in _CODES else None) for each in variant.descendants("seg")

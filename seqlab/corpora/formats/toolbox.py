@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..columns import Columns, Row, excerpt
-from ..fields import name_unused
+from ..fields import report_unused
 from .base import Format, Probe, Reading
 from .lines import read_lines
 from ..limits import MAX_CHARACTERS, too_long
@@ -36,14 +36,14 @@ def _fields(path: str, encoding: str) -> Iterator[tuple[int, str, str]]:
 
 
 def wanted_tiers(tiers: Sequence[str], columns: Columns, name: str) -> list[str]:
-    """Those of the `tiers` of a file that the `columns` name. The others are said to be unused."""
+    """The `tiers` of a file that the `columns` name. The others are reported as unused."""
     if columns.positions or not (found := columns.find(tiers, name)):
         example = columns.usage.format('"..."', '"..."')
         raise InputError(
             f"{name} has the tiers {excerpt(list(tiers))}. Say which to read, as in {example}. "
             'To read its lines as they are, pass format="text".'
         )
-    name_unused((tier for i, tier in enumerate(tiers) if i not in found), columns.mentioned, name)
+    report_unused((tier for i, tier in enumerate(tiers) if i not in found), columns.mentioned, name)
     return [tiers[position] for position in found]
 
 # %% ../../../nbs/corpora/formats/toolbox.ipynb #3f62a351

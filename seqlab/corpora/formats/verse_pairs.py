@@ -18,17 +18,23 @@ from ...notices import counted, notify
 
 # %% ../../../nbs/corpora/formats/verse_pairs.ipynb #aad5e13f
 class Bible(NamedTuple):
+    """One translation. `name` is what messages call it."""
+
     name: str
     scheme: Scheme
     verses: Iterable[tuple[str, Verse]]  # with its file, where there are several
 
 
 def _entries(bible: Bible, number: Callable[[str, int, int], list[Place]]) -> dict[str, Entry]:
+    """The text for each key. `number` gives the original numbers of a verse."""
     entries: dict[str, Entry] = {}
     files: dict[tuple[str, int], str] = {}
     for file, verse in bible.verses:
         if (earlier := files.setdefault((verse.book, verse.chapter), file)) != file and not verse.heading:
-            raise InputError(f"{earlier} and {file} both hold {verse.book} {verse.chapter}. Move one away.")
+            raise InputError(
+                f"{earlier} and {file} both hold {verse.book} {verse.chapter}. Move one of them out of the "
+                "folder."
+            )
         places = [
             each
             for own in range(verse.first, verse.last + 1)
@@ -63,7 +69,7 @@ def verse_rows(source: Bible, target: Bible) -> Iterator[Row]:
     if schemes[0].base != schemes[1].base:
         notify(f"{both}: mapping between the versifications {schemes[0].base} and {schemes[1].base}.")
     elif any(scheme.custom for scheme in schemes):
-        notify(f"{both}: applying the changes of versification in custom.vrs.")
+        notify(f"{both}: applying the versification changes in custom.vrs.")
     if schemes[0].base == schemes[1].base and not (
         any(each.custom for each in schemes) and schemes[0].base in ("eng", "org")
     ):

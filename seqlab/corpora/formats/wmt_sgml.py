@@ -34,7 +34,10 @@ def _segments(path: str, encoding: str) -> Iterator[tuple[int, dict[str, str], s
             if not (tag := tag.lower()):
                 continue
             if tag == "!entity":
-                raise InputError(f"{path}, line {number}, declares an entity, and entities are not expanded.")
+                raise InputError(
+                    f"{path}, line {number}, declares an entity, and entities are not expanded. Remove the "
+                    "declaration, and write out the entity's text wherever it is used."
+                )
             if bool(start) != (tag == "/seg"):
                 raise InputError(f"{path}, line {start or number}, lacks a <seg> or its </seg>. Add it.")
             stated = {name.lower(): "".join(value) for name, *value in _ATTRIBUTE.findall(attributes or "")}
@@ -57,7 +60,9 @@ def sgml_records(path: str, reading: Reading) -> Records:
     for line, about, text in _segments(path, reading.encoding):
         author, document = (about.get("sysid", ""), about.get("refid", "")), about.get("docid", "")
         if authors.setdefault(document, author) != author:
-            remarks.add("read the first translation of each document, and left out {} of others", line)
+            remarks.add(
+                "read the first translation of each document, and left out {} by other translators", line
+            )
             continue
         record = {"text": unescape(text, {"&quot;": '"', "&apos;": "'"})}
         if about["id"]:

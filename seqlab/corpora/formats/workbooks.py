@@ -29,7 +29,7 @@ from .grids import Cells, Layout, accept_layout, grid_rows, with_header, without
 from ..limits import MAX_CHARACTERS, check_unpacked, too_long
 from ..paths import WORKBOOKS, FilePath, cannot_open, without_sheet
 from ...errors import InputError, unknown_name
-from ...notices import counted, notify
+from ...notices import counted, first_at, notify
 
 # %% ../../../nbs/corpora/formats/workbooks.ipynb #328ba127
 MAX_WORKBOOK_BYTES = 2_000_000_000
@@ -39,6 +39,7 @@ _MAX_ROWS = 1 << 20  # Excel's own
 
 @contextmanager
 def _as_input_errors(path: Path) -> Iterator[None]:
+    """Turn any error from openpyxl into an `InputError` that names the file."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and other things not read
@@ -56,6 +57,7 @@ def _as_input_errors(path: Path) -> Iterator[None]:
 
 
 def _open(path: Path, *, results: bool) -> Any:
+    """Open the workbook. With `results`, a formula's cell holds its stored result."""
     with ZipFile(path) as archive:
         unpacked = sum(part.file_size for part in archive.infolist())
     check_unpacked(path, path.stat().st_size, unpacked)
@@ -81,7 +83,7 @@ _Result: TypeAlias = Callable[[Any], Any]  # from the cell of a formula to that 
 
 
 def _text(cell: Any, result: _Result | None = None) -> tuple[str, str]:
-    """The text of `cell`, and what is doubtful about it."""
+    """The text of `cell`, and a description of what may be wrong with it, or ""."""
     value = cell.value
     if value is None:
         return "", ""
@@ -102,9 +104,9 @@ def _text(cell: Any, result: _Result | None = None) -> tuple[str, str]:
     shown = f"{value:.15g}" if isinstance(value, float) else str(value)
     return shown, "" if is_plain else "a number, read without its format"
 
-
+# %% ../../../nbs/corpora/formats/workbooks.ipynb #924e747c
 def _results(path: Path, title: str, width: int, stack: ExitStack) -> _Result:
-    """openpyxl gives formulas or their results, so a sheet that has formulas is read twice, in step."""
+    """A function from a formula's cell to its stored result. Cells must be asked for in row order."""
 
     @cache
     def rows() -> Iterator[tuple[int, tuple[Any, ...]]]:
@@ -125,6 +127,7 @@ def _results(path: Path, title: str, width: int, stack: ExitStack) -> _Result:
 def _data(
     path: Path, sheet: Any, name: str, layout: Layout, wanted: list[int], result: _Result
 ) -> Iterator[tuple[int, Cells]]:
+    """The text of the cells that are needed in each row below the header."""
     doubts = defaultdict(list)
     for number, row in islice(_numbered_rows(path, sheet, layout.width), layout.first_line - 1, None):
         cells = [""] * layout.width
@@ -138,8 +141,8 @@ def _data(
             yield number, cells
     for doubt, places in doubts.items():
         notify(
-            f"{name}: {counted(len(places), 'cell')} held {doubt}. The first is {places[0]}. "
-            "To keep what is typed, format the column as text."
+            f"{name}: {counted(len(places), 'cell')} held {doubt}{first_at(len(places), places[0])} To keep "
+            "exactly what you type, format the column as text before typing."
         )
 
 # %% ../../../nbs/corpora/formats/workbooks.ipynb #27232259
@@ -152,12 +155,14 @@ def _filled_rows(path: Path, sheet: Any) -> Iterator[tuple[int, Cells]]:
 
 
 def _head(path: Path, sheet: Any) -> dict[int, Cells]:
+    """The first rows of `sheet` that hold any text, by their numbers."""
     head = dict(islice((row for row in _filled_rows(path, sheet) if any(map(str.strip, row[1]))), HEAD_ROWS))
     used = max((i for row in head.values() for i, cell in enumerate(row, 1) if cell.strip()), default=0)
     return {number: row[:used] for number, row in head.items()}
 
 
 def _sheets(book: Any, path: Path, wanted: str | None) -> list[Any]:
+    """The sheets that are called `wanted`, or all the visible ones."""
     if wanted is None:
         return [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     exact = [sheet for sheet in book.worksheets if sheet.title == wanted]
@@ -167,6 +172,7 @@ def _sheets(book: Any, path: Path, wanted: str | None) -> list[Any]:
 
 
 def _chosen(path: Path, heads: dict[str, dict[int, Cells]], columns: Columns) -> tuple[str, Layout]:
+    """The title and the layout of the sheet to read."""
     layouts = {
         title: with_header(f"{path}#{title}", [(number, "", row) for number, row in head.items()], columns)
         for title, head in heads.items()
@@ -174,8 +180,8 @@ def _chosen(path: Path, heads: dict[str, dict[int, Cells]], columns: Columns) ->
     titles = [title for title, layout in layouts.items() if layout] or list(heads)
     if len(titles) > 1:
         raise InputError(
-            f"{path} has several sheets that could be meant: {excerpt(titles)}. "
-            f'Name one after the file, as in "{path}#{titles[0]}".'
+            f"{path} has several sheets that could be the one to read: {excerpt(titles)}. Name one after "
+            f'the file, as in "{path}#{titles[0]}".'
         )
     title = titles[0]
     if others := [other for other in heads if other != title]:
@@ -183,7 +189,7 @@ def _chosen(path: Path, heads: dict[str, dict[int, Cells]], columns: Columns) ->
     number, cells = next(iter(heads[title].items()))
     return title, layouts[title] or without_header(f"{path}#{title}", number, "", cells, columns)
 
-
+# %% ../../../nbs/corpora/formats/workbooks.ipynb #ead7f07b
 def workbook_rows(source: FilePath, columns: Columns, reading: Reading) -> Iterator[Row]:
     """The wanted cells of each row of a sheet, which `source` may name after a `#`."""
     path, wanted = without_sheet(source)
@@ -194,10 +200,8 @@ def workbook_rows(source: FilePath, columns: Columns, reading: Reading) -> Itera
         if not heads:
             raise InputError(f"{source} is empty.")
         title, layout = _chosen(path, heads, columns)
-        name, lines = (
-            f"{path}#{title}",
-            {number: " ".join(row).strip() for number, row in heads[title].items()},
-        )
+        name = f"{path}#{title}"
+        lines = {number: " ".join(row).strip() for number, row in heads[title].items()}
         accept_layout(name, layout, lines, columns)
         others = Fields(columns, [layout.header[i] for i in layout.positions if layout.header], name, ())
         also = [i for i, label in enumerate(layout.header) if others.watches(label) or folded(label) == "id"]

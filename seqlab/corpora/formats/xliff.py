@@ -19,6 +19,7 @@ _CODES = ("bpt", "ept", "it", "ph", "x", "bx", "ex", "sc", "ec")
 
 
 def _inline(element: Element) -> str | None:
+    """The text that replaces an element within a segment, or None to keep its own text."""
     if element.tag == "cp" and re.fullmatch(r"0*[0-9A-Fa-f]{1,4}", code := element.attributes.get("hex", "")):
         return chr(int(code, 16))
     if element.attributes.get("ctype") == "lb" or element.attributes.get("subType") == "xlf:lb":
@@ -35,6 +36,7 @@ def _sentences(element: Element) -> dict[str, Element]:
 
 
 def _segments(unit: Element) -> Iterator[tuple[Element, Element | None]]:
+    """The source and the target of each sentence of `unit`."""
     for holder in unit.children("segment") or [unit]:
         source, target, cut = (
             next(iter(holder.children(tag)), None) for tag in ("source", "target", "seg-source")

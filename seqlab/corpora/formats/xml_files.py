@@ -18,6 +18,8 @@ from ...errors import InputError
 # %% ../../../nbs/corpora/formats/xml_files.ipynb #ae8a4cb7
 @dataclass(eq=False)
 class Element:
+    """An XML element. `content` is its text and its child elements, in order."""
+
     tag: str
     attributes: dict[str, str]
     line: int
@@ -25,7 +27,7 @@ class Element:
     content: list["Element | str"] = field(default_factory=list)
 
     def children(self, tag: str) -> list["Element"]:
-        """The elements called `tag` that stand directly within this one."""
+        """The direct children that are called `tag`."""
         return [each for each in self.content if isinstance(each, Element) and each.tag == tag]
 
     def descendants(self, *tags: str) -> Iterator["Element"]:
@@ -35,7 +37,7 @@ class Element:
                 yield from [each] if each.tag in tags else each.descendants(*tags)
 
     def inherited(self, name: str) -> str:
-        """The attribute `name` of this element or of the nearest around it, or ""."""
+        """The attribute `name` of this element or of its nearest ancestor that has it, or ""."""
         return self.attributes.get(name, "").strip() or (self.parent.inherited(name) if self.parent else "")
 
     def text(self, replace: Callable[["Element"], str | None] = lambda element: None) -> str:
@@ -48,7 +50,7 @@ class Element:
 
 # %% ../../../nbs/corpora/formats/xml_files.ipynb #90a4cb88
 class _Parser:
-    """Gathers the `finished` elements from the pieces of a file that it is fed."""
+    """Collects the `finished` elements from the chunks of a file that it is fed."""
 
     def __init__(self, path: str, roots: Sequence[str], wanted: Container[str]) -> None:
         self.finished: list[Element] = []
@@ -96,40 +98,40 @@ class _Parser:
             self.finished.append(element)
             self._kept = None
 
-    def feed(self, piece: bytes | str, *, last: bool = False) -> None:
-        self._unparsed += len(piece)
+    def feed(self, chunk: bytes | str, *, last: bool = False) -> None:
+        self._unparsed += len(chunk)
         if self._unparsed > 4 * MAX_CHARACTERS:  # expat holds a tag or comment until it ends
             raise too_long(f"{self._path}, line {self._expat.CurrentLineNumber}, starts an element that")
         try:
-            self._expat.Parse(piece, last)
+            self._expat.Parse(chunk, last)
         except InputError:
             raise
         except (expat.ExpatError, ValueError, LookupError) as error:
             problem = expat.ErrorString(error.code) if isinstance(error, expat.ExpatError) else error
             raise self._error(
-                f"is not valid XML ({problem}). Mend it there, writing & as &amp; and < as &lt;. "
-                'If the file is not in the encoding that it declares, name it: encoding="cp1252".'
+                f"is not valid XML ({problem}). Fix that line, writing & as &amp; and < as &lt;. If the "
+                'file is not in the encoding that it declares, give the real one, as in encoding="cp1252".'
             ) from None
 
 # %% ../../../nbs/corpora/formats/xml_files.ipynb #d1ea451c
-def _pieces(path: str, encoding: str) -> Iterator[bytes | str]:
+def _chunks(path: str, encoding: str) -> Iterator[bytes | str]:
     if encoding == "utf-8":
         with open_binary(path) as binary:
             yield from iter(lambda: binary.read(1 << 20), b"")
         return
     with open_text(path, encoding) as file:
         line = 1
-        while piece := file.read(1 << 20):
-            check_decoded(piece, path, line, encoding)
-            line += piece.count("\n")
-            yield piece
+        while chunk := file.read(1 << 20):
+            check_decoded(chunk, path, line, encoding)
+            line += chunk.count("\n")
+            yield chunk
 
 
 def xml_elements(path: str, encoding: str, roots: Sequence[str], wanted: Container[str]) -> Iterator[Element]:
     """The outermost `wanted` elements of a file that opens with one of `roots`."""
     parser = _Parser(path, roots, wanted)
-    for piece in _pieces(path, encoding):
-        parser.feed(piece)
+    for chunk in _chunks(path, encoding):
+        parser.feed(chunk)
         yield from parser.finished
         parser.finished.clear()
     parser.feed(b"", last=True)
