@@ -34,13 +34,19 @@ def closest(name: str, known: Iterable[str]) -> str | None:
     return by_folded[matches[0]] if matches else None
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str], *, most: int = 12) -> InputError:
-    """The error for a `name` that is not among the `known` ones. It lists up to `most` of them."""
+def unknown_name(
+    kind: str, name: object, known: Iterable[str], *, most: int = 12, within: str = ""
+) -> InputError:
+    """The error for a `name` that is not among the `known` ones, of which it lists up to `most`.
+
+    `within` is the file or object that lacks the name, if there is one.
+    """
     options = list(known)
     guess = closest(str(name), options)
     hint = f" Did you mean {guess!r}?" if guess else ""
-    listed = ", ".join(options[:most]) + (", ..." if len(options) > most else "")
-    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {listed}.")
+    listed = ", ".join(options[:most]) + (f" and {len(options) - most:,} more" if len(options) > most else "")
+    problem = f"{within} has no {kind}" if within else f"Unknown {kind}"
+    return InputError(f"{problem} {name!r}.{hint} Choose from: {listed}.")
 
 # %% ../nbs/errors.ipynb #add32815
 def require_whole_number(name: str, value: object, *, least: int = 1) -> None:

@@ -255,7 +255,25 @@ class TestTrust:
         report = sl.audit(*self.moved(lines))
         assert [(slip.line, slip.offset) for slip in report.slips] == [(301, -1), (302 + lines, 0)]
         assert set(report.findings("out of step")["confidence"]) == {"likely"}
-        assert "may have been missed" in repr(report)
+        assert "can miss a misalignment that lasts under" in repr(report)
+
+    def test_a_lost_last_line_does_not_speak_of_zero_examples(self):
+        source, target = invented(300)
+        assert "The rest of the corpus is not affected." in repr(sl.audit(source, target[:-1]))
+
+    @pytest.mark.parametrize("shorter", [0, 1])
+    def test_a_fault_is_given_in_its_own_file_when_the_lengths_differ(self, tmp_path, shorter):
+        sides, paths = invented(300), [tmp_path / "a.en", tmp_path / "a.yo"]
+        for side, (texts, path) in enumerate(zip(sides, paths, strict=True)):
+            texts[10 + side] += " &amp;"
+            path.write_text("\n".join(texts[: 299 if side == shorter else 300]))
+        found = sl.audit(*paths).findings("escaped characters")
+        assert list(found["address"]) == [f"{paths[0]}, line 11", f"{paths[1]}, line 12"]
+
+    def test_the_report_says_why_it_keeps_an_example(self):
+        rows = [("Lagos", "Lagos"), ("Log in to it.", "Log in to it."), ("Go home now.", "Go home now.")]
+        text = " ".join(repr(sl.audit(rows, keep_lines=[2])).split())
+        assert "keeps 1 example of only a word or two" in text and "keeps 1 example that you named" in text
 
     def test_a_word_list_is_left_alone(self):
         chance, rows = random.Random(0), list(zip(*invented(900), strict=True))
@@ -496,7 +514,7 @@ class TestCommand:
         command = ["audit", "train.csv", "--src-lang", "en", "--tgt-lang", "yo", "--test", "test.csv"]
         command += ["--keep", "length-ratio", "--findings", "found.csv", "--output", *outputs]
         assert main(command) == 0
-        assert "train.csv, line 11 (as in train.csv, line 4)" in capsys.readouterr().out
+        assert "train.csv, line 11 (same as train.csv, line 4)" in capsys.readouterr().out
         expected = sl.audit(dirty[0], test=dirty[1], keep="length ratio")
         assert pairs_of(sl.read_parallel(*outputs, **LANGUAGES)) == pairs_of(expected.clean())
         assert len(pd.read_csv("found.csv")) == sum(expected.counts.values())

@@ -44,7 +44,7 @@ class TestConversations:
         ],
     )
     def test_only_the_chosen_answer_is_taught(self, row, said):
-        assert trained_on([row]) == ["Four."] and "read the chosen answer of 1 row" in said()
+        assert trained_on([row]) == ["Four."] and "read only the chosen answer of 1 row" in said()
 
     @pytest.mark.parametrize(
         "flag", [{"label": False}, {"kto_tag": "FALSE"}, {"weight": 0}, {"rejected": True}]

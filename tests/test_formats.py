@@ -286,7 +286,7 @@ class TestTwoFiles:
         pairs = dataset(*self.two(tmp_path, source, target))
         assert pairs_of(pairs) == [("nine ten", "A"), ("eleven", ""), ("twelve", "D"), ("", "E")]
         assert (list(pairs["ref"]), list(pairs["line"])) == (["1-9", "1-11", "1-12", "2_1"], [2, 5, 6, 4])
-        assert "only one has 2 references" in capsys.readouterr().err
+        assert "2 references that only one of them has" in capsys.readouterr().err
 
     def test_tabs_are_text_when_asked(self, tmp_path):
         files = self.two(tmp_path, "1\ta\n", "1\tb\n")

@@ -76,7 +76,7 @@ class TestLines:
     @pytest.mark.parametrize(
         ("source", "target", "message"),
         [
-            ("a\nb\nc\n", "x\n", r"a\.en has 3 and .*a\.yo has 1 lines"),
+            ("a\nb\nc\n", "x\n", r"a\.en has 3 lines, but .*a\.yo has 1\."),
             ("a\n", "x\n\n", "ends in blank lines"),
         ],
     )

@@ -185,7 +185,7 @@ def _require_columns(wanted: Iterable[str], head: Iterable[Any], name: str) -> N
     present = {folded(str(key)): str(key) for record in head if isinstance(record, Mapping) for key in record}
     for column in wanted:
         if folded(column) not in present:
-            raise unknown_name(f"column of {name}", column, present.values())
+            raise unknown_name("column", column, present.values(), within=name)
 
 
 def _fields(row: Conversation, record: Any, mapping: RowMapping | None) -> dict[str, Any]:

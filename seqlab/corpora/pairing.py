@@ -45,9 +45,14 @@ class Pairing(NamedTuple):
     unequal: Callable[[str], None] | None = None
 
 
+def _empty_after(row: Row) -> Row:
+    """An empty row that pads the shorter side. Its address is the next one in the same file."""
+    return Row(Address(row.line + 1, origin_of(row.line)), [""], row.file)
+
+
 def _line_rows(sides: Sequence[Iterator[Row]], names: Sequence[str], pairing: Pairing) -> Iterator[Row]:
     """Pair the rows of two sides in order."""
-    counts, surplus_has_text, line = [0, 0], False, 0
+    counts, surplus_has_text, last = [0, 0], False, [Row(0, [""]), Row(0, [""])]
     for number, (one, other) in enumerate(zip_longest(*sides), 1):
         if one and other:
             if one.ref and other.ref and pairing.by is None and plain_key(one.ref) != plain_key(other.ref):
@@ -56,16 +61,14 @@ def _line_rows(sides: Sequence[Iterator[Row]], names: Sequence[str], pairing: Pa
                     f'{address_text(other.line, names[1])}, has {excerpt(other.ref)}. Pass paired_by="key" '
                     'to pair them by id, or paired_by="line" to pair them in order.'
                 )
-            counts, line = [number, number], one.line
-            yield Row(line, (one.values[0], other.values[0]), one.file, "", (other.file, other.line))
+            counts = [number, number]
         else:
-            row = one or other
-            line = one.line if one else Address(line + 1, origin_of(line))
             counts[int(one is None)] = number
-            surplus_has_text = surplus_has_text or bool(str(row.values[0]).strip())
-            if pairing.unequal:
-                texts = [each.values[0] if each else "" for each in (one, other)]
-                yield Row(line, texts, row.file, "", (row.file, row.line))
+            surplus_has_text = surplus_has_text or bool(str((one or other).values[0]).strip())
+            one, other = one or _empty_after(last[0]), other or _empty_after(last[1])
+        last = [one, other]
+        if counts[0] == counts[1] or pairing.unequal:
+            yield Row(one.line, (one.values[0], other.values[0]), one.file, "", (other.file, other.line))
     if counts[0] == counts[1]:
         return
     problem = f"{names[0]} has {counted(counts[0], 'line')}, but {names[1]} has {counts[1]:,}."

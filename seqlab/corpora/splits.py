@@ -110,8 +110,8 @@ def split(
     wanted = {name: _size(name, size, count) for name, size in (asked or {"test": 0.1, "valid": 0.1}).items()}
     if sum(wanted.values()) >= count:
         raise InputError(
-            f"Holding out {sum(wanted.values()):,} of {counted(count, 'non-empty example')} leaves none to "
-            "train on. Make valid= or test= smaller."
+            f"The corpus has {counted(count, 'non-empty example')}, so holding out {sum(wanted.values()):,} "
+            "leaves none to train on. Make valid= or test= smaller."
         )
     texts = [(np.arange(len(complete)), records[side]["wording"]) for side in leaking_sides(sides.kind)]
     group = _groups(len(complete), texts + (shared_turns([sides]) if sides.kind == "conversations" else []))

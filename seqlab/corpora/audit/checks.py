@@ -122,10 +122,10 @@ def _overlap(corpus: Measured, name: str, held_out: Measured) -> Finding:
         shared = (first >= 0) & corpus.complete[rows] & (matches[0][rows] < 0)
         matches[0][rows[shared]] = other_rows[first[shared]]
         seen[other_rows[np.isin(other_keys, keys[corpus.complete[rows]])]] = True
-    found = np.stack(matches) >= 0
+    found, noun = np.stack(matches) >= 0, "validation example" if name == "valid" else f"{name} example"
     note = (
-        f"This affects {seen.sum():,} of {counted(len(seen), f'{name} example')} ({seen.mean():.1%}). "
-        "Training on held-out text makes scores too high."
+        f"This affects {seen.sum():,} of {counted(len(seen), noun)} ({seen.mean():.1%}). Training on "
+        "held-out text makes scores too high."
     )
     other = held_out.sides, np.where(found[0], matches[0], matches[-1])
     return corpus.on_a_side(f"in {name}", found, note)._replace(other=other)

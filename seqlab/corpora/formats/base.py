@@ -40,7 +40,7 @@ def chosen_split(splits: Mapping[str, Any], split: str | None, name: str) -> Any
     if split is None and len(splits) == 1:
         return next(iter(splits.values()))
     if (split or "train") not in splits:
-        raise unknown_name(f"split of {name}", split or "train", splits)
+        raise unknown_name("split", split or "train", splits, within=name)
     if split is None:
         notify(f"{name}: reading the split 'train', of {', '.join(splits)}. Use split= to choose another.")
     return splits[split or "train"]

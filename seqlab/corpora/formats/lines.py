@@ -37,7 +37,7 @@ def _open_member(file: Path, member: str) -> Iterator[IO[bytes]]:
     try:
         with ZipFile(file) as archive:
             if member not in archive.namelist():
-                raise unknown_name(f"file in {file}", member, archive.namelist())
+                raise unknown_name("file", member, archive.namelist(), within=str(file))
             about = archive.getinfo(member)
             if about.flag_bits & 1:
                 raise InputError(f"{file} has a password. Unpack it first.")

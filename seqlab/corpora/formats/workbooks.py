@@ -167,7 +167,7 @@ def _sheets(book: Any, path: Path, wanted: str | None) -> list[Any]:
         return [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     exact = [sheet for sheet in book.worksheets if sheet.title == wanted]
     if not (alike := exact or [sheet for sheet in book.worksheets if folded(sheet.title) == folded(wanted)]):
-        raise unknown_name(f"sheet of {path}", wanted, book.sheetnames)
+        raise unknown_name("sheet", wanted, book.sheetnames, within=str(path))
     return alike
 
 
