@@ -503,7 +503,7 @@ def test_fault_12_ranges_are_no_words_tabs_no_keys_and_unequal_files_refused(
     pairs = sl.read_parallel(*files, src_lang="en", tgt_lang="de")
     assert pairs[0]["translation"] == {"en": "Price:\tten euros", "de": "Preis:\tzehn Euro"}
     files[1].write_text("Danke\n")
-    with pytest.raises(ValueError, match=r"has 2 and .* has 1"):
+    with pytest.raises(ValueError, match=r"has 2 lines, but .* has 1"):
         sl.read_parallel(*files, src_lang="en", tgt_lang="de")
 
 

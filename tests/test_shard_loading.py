@@ -73,7 +73,7 @@ def test_order_and_masks_depend_on_seed_and_epoch_alone(tmp_path):
 def test_a_rank_without_a_row_repeats_one_and_says_so(tmp_path, capsys):
     write_numbered(tmp_path, [1])
     assert [numbers_in(loader(tmp_path, rank=rank, ranks=2)[0]) for rank in range(2)] == [[0], [0]]
-    assert "repeats a row" in capsys.readouterr().err
+    assert "no example of its own repeats another's" in capsys.readouterr().err
 
 
 def test_the_task_trains_on_lddl_shards_and_resumes_at_a_step(tmp_path):

@@ -86,7 +86,7 @@ class ShardStream:
     shards: ShardFolder
     decoder: Decoder
     cut: StepSplitter
-    step_rows: int  # about how many rows `cut` puts in a step
+    step_rows: int  # about how many examples `cut` puts in a step
     seed: int
     epoch: int
     prepare: Callable[[Passages, int], Passages] | None = None
