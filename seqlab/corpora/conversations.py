@@ -331,7 +331,7 @@ def read_conversations(
 
     Returns:
         A `datasets.Dataset` with the columns `messages`, `tools`, `images` and `line`, and `file` if several
-            files were read. `info.description` names the layout that was found.
+        files were read. `info.description` names the layout that was found.
     """
     require_whole_number("seed", seed, least=0)
     if sample is not None:

@@ -272,7 +272,7 @@ def read_documents(
 
     Returns:
         A `datasets.Dataset` with the columns `text`, `line` and `file`. Empty documents are kept. A task
-            drops and counts them.
+        drops and counts them.
     """
     documents = stream_documents(
         source,

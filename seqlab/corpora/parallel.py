@@ -169,8 +169,8 @@ def read_parallel(
 
     Returns:
         A `datasets.Dataset` with the columns `translation`, which is `{src_lang: text, tgt_lang: text}`, and
-            `line`. Several files add `file`, and verses or keys add `ref`. Pairs with an empty side are kept.
-            A task drops and counts them.
+        `line`. Several files add `file`, and verses or keys add `ref`. Pairs with an empty side are kept. A
+        task drops and counts them.
     """
     pairing = pairing_of(
         paired_by,

@@ -80,8 +80,8 @@ def read_summaries(
 
     Returns:
         A `datasets.Dataset` with the columns `document`, `summary` (the first reference), `references` and
-            `line`, and `file` if several files were read. Examples with an empty side are kept. A task drops
-            and counts them.
+        `line`, and `file` if several files were read. Examples with an empty side are kept. A task drops and
+        counts them.
     """
     columns = Columns([document, summary], roles=["document", "summary"], usage="document={}, summary={}")
     name, rows = source_name(source), source_rows(source, columns, Reading(encoding, format, split, ignore))

@@ -67,7 +67,9 @@ def _job_of_model(config: Any, test: Any, options: Mapping[str, Any]) -> Job:
     if job := _job_of_test(test, options) or trained:
         return job
     if not config.is_encoder_decoder:
-        return named_job("masked-lm" if type(config) in MODEL_FOR_MASKED_LM_MAPPING else "chat")
+        is_text = isinstance(test, Dataset) and test.column_names == ["text", "line", "file"]
+        of_decoder = "causal-lm" if is_text else "chat"
+        return named_job("masked-lm" if type(config) in MODEL_FOR_MASKED_LM_MAPPING else of_decoder)
     if isinstance(test, Dataset) and "text" in test.features:
         return named_job("denoising")
     raise InputError(
@@ -190,8 +192,8 @@ def evaluate(
             be a list of outputs, or a file with one output on each line.
         test: The test set: a dataset from a reader such as `sl.read_parallel`, anything that the job's
             reader can read, or a tuple of files as in `(sources, references, more_references)`.
-        job: "translation", "summarization", "chat", "masked-lm" or "denoising". By default it is the job
-            that the model was trained for.
+        job: "translation", "summarization", "chat", "masked-lm", "denoising" or "causal-lm". By default
+            it is the job that the model was trained for.
         references: Additional references: columns of the test set, or files with one on each line.
         metrics: Additional metrics: "plain_chrf", "ter", any other key of `sl.translation_scores` or
             `sl.rouge`, or your own function of `(predictions, references)` that scores each example.

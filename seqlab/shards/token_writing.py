@@ -85,6 +85,7 @@ def encode_in_parts(
     dropped: Callable[[Document, str], object],
     *,
     sentences: bool = False,
+    keep_whitespace: bool = False,
 ) -> Iterator[Documents]:
     """The ids of `documents`, in order and in parts. `dropped` is called for each that is left out."""
     part, size = [], 0
@@ -92,9 +93,11 @@ def encode_in_parts(
         part.append(document)
         size += len(document.text) + 100
         if size > _PART_CHARACTERS:
-            yield encode_documents(part, tokenizer, dropped, sentences=sentences)
+            yield encode_documents(
+                part, tokenizer, dropped, sentences=sentences, keep_whitespace=keep_whitespace
+            )
             part, size = [], 0
-    yield encode_documents(part, tokenizer, dropped, sentences=sentences)
+    yield encode_documents(part, tokenizer, dropped, sentences=sentences, keep_whitespace=keep_whitespace)
 
 
 def sequences_of(part: Documents) -> Iterator[list[NDArray[Any]]]:
@@ -112,6 +115,7 @@ def write_tokens(
     tokenizer: TokenizerSource,
     split_sentences: bool = False,
     append_eod: bool = False,
+    keep_whitespace: bool = False,
 ) -> TokenFile:
     """Tokenize documents, and write them as `.bin` and `.idx` files that Megatron and NeMo read.
 
@@ -122,10 +126,11 @@ def write_tokens(
         split_sentences: Whether each sentence is stored as a sequence of its own, as NeMo's T5 recipe
             expects.
         append_eod: Whether each document ends with the tokenizer's EOS token, or with SEP if it has no EOS.
+        keep_whitespace: Whether line breaks and indentation are kept, as `sl.CausalLM` keeps them.
 
     Returns:
         The new files, opened as by `sl.read_tokens`. Documents that are empty, or have only unknown tokens,
-            are dropped and counted in a notice.
+        are dropped and counted in a notice.
     """
     loaded, dropped, unknown = load_tokenizer(tokenizer), Counter[str](), 0
     end = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
@@ -138,7 +143,11 @@ def write_tokens(
         nonlocal unknown
         kept, stream = 0, stream_documents(documents)
         for part in encode_in_parts(
-            stream, loaded, lambda _, why: dropped.update([why]), sentences=split_sentences
+            stream,
+            loaded,
+            lambda _, why: dropped.update([why]),
+            sentences=split_sentences,
+            keep_whitespace=keep_whitespace,
         ):
             kept += len(part)
             unknown += int(np.count_nonzero(part.ids == loaded.unk_token_id))
