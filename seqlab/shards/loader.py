@@ -9,14 +9,17 @@ __all__ = ['ShardLoader']
 import os
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..arrays import Ints
 from ..errors import InputError, require_whole_number
 from ..models.loading import TokenizerSource, load_tokenizer
 from ..notices import counted, notify
 from ..objectives.masks import Masking
+from ..objectives.passages import EncoderTokens, Passages
 from .layout import TOKENIZER, open_folder
 from .reading import Decoder
 from .stream import ShardStream
@@ -30,6 +33,29 @@ def _even_steps(batch_size: int, lengths: Ints, seed: int) -> list[Ints]:
     )
 
 # %% ../../nbs/shards/loader.ipynb #d829530f
+def _masked_batch(
+    passages: Passages,
+    tokens: EncoderTokens,
+    masking: Masking,
+    random: np.random.Generator,
+    *,
+    has_pairs: bool,
+) -> dict[str, NDArray[Any]]:
+    """One step for all ranks: arrays [sequences, length], and the pairs' labels [sequences]."""
+    rows = masking.apply(passages.frame(tokens), tokens, random)
+    batch = {"input_ids": rows.ids, "attention_mask": rows.real, "labels": rows.labels}
+    if has_pairs:
+        batch |= {"token_type_ids": rows.segments, "next_sentence_label": passages.is_random}
+    return {name: np.asarray(each) for name, each in batch.items()}
+
+
+def _check_numbers(batch_size: int, ranks: int, **from_zero: int) -> None:
+    for name, value in from_zero.items():
+        require_whole_number(name, value, least=0)
+    require_whole_number("ranks", ranks, least=from_zero["rank"] + 1)
+    require_whole_number("batch_size, which counts all ranks,", batch_size, least=ranks)
+
+# %% ../../nbs/shards/loader.ipynb #dd5a284f
 class ShardLoader:
     """One epoch of masked batches from a folder of shards, for your own training loop.
 
@@ -67,10 +93,7 @@ class ShardLoader:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        for name, value in {"seed": seed, "epoch": epoch, "start": start, "rank": rank}.items():
-            require_whole_number(name, value, least=0)
-        require_whole_number("ranks", ranks, least=rank + 1)
-        require_whole_number("batch_size, which counts all ranks,", batch_size, least=ranks)
+        _check_numbers(batch_size, ranks, seed=seed, epoch=epoch, start=start, rank=rank)
         self._masking, shards = Masking(mask_rate, mask_shares, whole_words), open_folder(folder)
         if tokenizer is None and shards.manifest is None:
             raise InputError(f"{folder} does not record its tokenizer. Pass that as tokenizer=.")
@@ -103,9 +126,6 @@ class ShardLoader:
     def __getitem__(self, index: int) -> dict[str, Ints]:
         step, stream = self._steps[index], self._stream
         passages, random = stream[step], np.random.default_rng([stream.seed, stream.epoch, step, 3])
-        rows = self._masking.apply(passages.frame(self._tokens), self._tokens, random)
-        batch = {"input_ids": rows.ids, "attention_mask": rows.real, "labels": rows.labels}
-        if self._has_pairs:
-            batch |= {"token_type_ids": rows.segments, "next_sentence_label": passages.is_random}
+        batch = _masked_batch(passages, self._tokens, self._masking, random, has_pairs=self._has_pairs)
         share = slice(self._rank % len(passages), None, self._ranks)
-        return {name: np.ascontiguousarray(np.asarray(each)[share], np.int64) for name, each in batch.items()}
+        return {name: np.ascontiguousarray(each[share], np.int64) for name, each in batch.items()}
