@@ -9,14 +9,17 @@ __all__ = ['ShardLoader']
 import os
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..arrays import Ints
 from ..errors import InputError, require_whole_number
 from ..models.loading import TokenizerSource, load_tokenizer
-from ..notices import notify
+from ..notices import counted, notify
 from ..objectives.masks import Masking
+from ..objectives.passages import EncoderTokens, Passages
 from .layout import TOKENIZER, open_folder
 from .reading import Decoder
 from .stream import ShardStream
@@ -24,21 +27,55 @@ from .tokenizing import encoder_tokens, vocabulary_pieces
 
 # %% ../../nbs/shards/loader.ipynb #09770f2f
 def _even_steps(batch_size: int, lengths: Ints, seed: int) -> list[Ints]:
+    """Shuffle the examples, and divide their indices into steps of nearly equal size."""
     return np.array_split(
         np.random.default_rng(seed).permutation(len(lengths)), -(-len(lengths) // batch_size)
     )
 
+# %% ../../nbs/shards/loader.ipynb #d829530f
+def _masked_batch(
+    passages: Passages,
+    tokens: EncoderTokens,
+    masking: Masking,
+    random: np.random.Generator,
+    *,
+    has_pairs: bool,
+) -> dict[str, NDArray[Any]]:
+    """One step for all ranks: arrays [sequences, length], and the pairs' labels [sequences]."""
+    rows = masking.apply(passages.frame(tokens), tokens, random)
+    batch = {"input_ids": rows.ids, "attention_mask": rows.real, "labels": rows.labels}
+    if has_pairs:
+        batch |= {"token_type_ids": rows.segments, "next_sentence_label": passages.is_random}
+    return {name: np.asarray(each) for name, each in batch.items()}
 
+
+def _check_numbers(batch_size: int, ranks: int, **from_zero: int) -> None:
+    for name, value in from_zero.items():
+        require_whole_number(name, value, least=0)
+    require_whole_number("ranks", ranks, least=from_zero["rank"] + 1)
+    require_whole_number("batch_size, which counts all ranks,", batch_size, least=ranks)
+
+# %% ../../nbs/shards/loader.ipynb #dd5a284f
 class ShardLoader:
-    """One epoch of the shards in `folder`, as dicts of NumPy arrays under transformers' names.
+    """One epoch of masked batches from a folder of shards, for your own training loop.
 
-    `torch.utils.data.DataLoader(loader, batch_size=None)` makes tensors of them, with any number of workers.
+    Iterate over it or index it. Each batch is a dict of int64 NumPy arrays: `input_ids`, `attention_mask` and
+    `labels`, of shape [sequences, length]. Shards of sentence pairs add `token_type_ids`, of that shape too,
+    and `next_sentence_label`, of shape [sequences]. For tensors, use `torch.utils.data.DataLoader(loader,
+    batch_size=None)`, with any number of workers.
 
-    tokenizer: by default the one that seqlab stored with the shards.
-    batch_size: the most rows in a step, over all ranks.
-    mask_rate, mask_shares, whole_words: as for `MaskedLM`. Stored masks take their place.
-    start: the step of the epoch to begin at.
-    rank, ranks: which share of each step to give, and of how many.
+    Args:
+        folder: A folder written by `sl.write_shards` or by LDDL.
+        batch_size: The largest number of examples in a step, over all ranks.
+        tokenizer: A name, a folder or a tokenizer. By default, the one stored with the shards.
+        mask_rate: The share of tokens to predict. If the shards store masks, those are used instead.
+        mask_shares: The shares of those tokens that are masked, replaced at random, and left unchanged.
+        whole_words: Whether all the subwords of a word are masked together.
+        seed: Together with `epoch`, it determines the order and the masks.
+        epoch: Which epoch this is, from 0. Make a new loader for each.
+        start: The step of the epoch to begin at, for resuming.
+        rank: The number of this process, from 0. It gets its own share of each step.
+        ranks: The number of processes.
     """
 
     def __init__(
@@ -56,10 +93,7 @@ class ShardLoader:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        for name, value in {"seed": seed, "epoch": epoch, "start": start, "rank": rank}.items():
-            require_whole_number(name, value, least=0)
-        require_whole_number("ranks", ranks, least=rank + 1)
-        require_whole_number("batch_size, which counts all ranks,", batch_size, least=ranks)
+        _check_numbers(batch_size, ranks, seed=seed, epoch=epoch, start=start, rank=rank)
         self._masking, shards = Masking(mask_rate, mask_shares, whole_words), open_folder(folder)
         if tokenizer is None and shards.manifest is None:
             raise InputError(f"{folder} does not record its tokenizer. Pass that as tokenizer=.")
@@ -67,13 +101,21 @@ class ShardLoader:
         self._tokens, decoder = encoder_tokens(loaded), Decoder(shards, vocabulary_pieces(loaded))
         self._stream = ShardStream(shards, decoder, partial(_even_steps, batch_size), batch_size, seed, epoch)
         if start > len(self._stream):
-            raise InputError(f"start={start} is past this epoch's {len(self._stream):,} steps.")
+            raise InputError(
+                f"start={start} is past the end of this epoch, which has "
+                f"{counted(len(self._stream), 'step')}."
+            )
         self._steps, self._rank, self._ranks = range(start, len(self._stream)), rank, ranks
         self._has_pairs = shards.has_pairs
         if shards.has_masks and self._masking != Masking():
-            notify("The shards' stored masks are used, whatever the mask options say.")
+            notify(
+                "These shards have stored masks, so mask_rate, mask_shares and whole_words have no effect."
+            )
         if self._stream.fewest_rows < ranks and not rank:
-            notify(f"Some steps have fewer rows than the {ranks} ranks. There, a spare rank repeats a row.")
+            notify(
+                f"Some steps have fewer examples than the {ranks} ranks. In those steps, each rank that has "
+                "no example of its own repeats another's."
+            )
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -84,9 +126,6 @@ class ShardLoader:
     def __getitem__(self, index: int) -> dict[str, Ints]:
         step, stream = self._steps[index], self._stream
         passages, random = stream[step], np.random.default_rng([stream.seed, stream.epoch, step, 3])
-        rows = self._masking.apply(passages.frame(self._tokens), self._tokens, random)
-        batch = {"input_ids": rows.ids, "attention_mask": rows.real, "labels": rows.labels}
-        if self._has_pairs:
-            batch |= {"token_type_ids": rows.segments, "next_sentence_label": passages.is_random}
+        batch = _masked_batch(passages, self._tokens, self._masking, random, has_pairs=self._has_pairs)
         share = slice(self._rank % len(passages), None, self._ranks)
-        return {name: np.ascontiguousarray(np.asarray(each)[share], np.int64) for name, each in batch.items()}
+        return {name: np.ascontiguousarray(each[share], np.int64) for name, each in batch.items()}
