@@ -245,7 +245,7 @@ def test_save_writes_what_upstream_does_and_a_model_object_follows(tiny_folder, 
         ({"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"cycles": 2}}, "lr_scheduler_kwargs"),
         ({"lr_scheduler_type": "greedy"}, "lr_scheduler_type"),
         ({"resume_from_checkpoint": True}, "no checkpoint"),
-        ({"resume_from_checkpoint": "checkpoint-500"}, "not a checkpoint of seqlab's"),
+        ({"resume_from_checkpoint": "checkpoint-500"}, "not a seqlab checkpoint"),
         ({"dataloader_drop_last": True, "per_device_train_batch_size": 11}, "dataloader_drop_last"),
     ],
 )
@@ -503,7 +503,7 @@ def test_fault_12_ranges_are_no_words_tabs_no_keys_and_unequal_files_refused(
     pairs = sl.read_parallel(*files, src_lang="en", tgt_lang="de")
     assert pairs[0]["translation"] == {"en": "Price:\tten euros", "de": "Preis:\tzehn Euro"}
     files[1].write_text("Danke\n")
-    with pytest.raises(ValueError, match=r"has 2 and .* has 1"):
+    with pytest.raises(ValueError, match=r"has 2 lines, but .* has 1"):
         sl.read_parallel(*files, src_lang="en", tgt_lang="de")
 
 
