@@ -229,6 +229,6 @@ def launch(work: Callable[..., object], devices: int, on_event: Callable[..., ob
                     notify(text)
                 case _Event(arguments):
                     on_event(*arguments)
-                case _Done(result, signalled):
-                    stop.signal = stop.signal or signalled
+                case _Done():
+                    result, stop.signal = message.result, stop.signal or message.signal
     return result

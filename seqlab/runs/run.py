@@ -60,6 +60,31 @@ def _got_worse_notice(run: "Run", saved: Mapping[str, Any]) -> str | None:
         f"{' and '.join(changes)}. Try more updates or a lower learning rate."
     )
 
+# %% ../../nbs/runs/run.ipynb #00ea9fd9
+def _model_record(run: "Run") -> dict[str, Any]:
+    for _ in range(3):  # the folder may be replaced between finding it and reading it
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return read_versioned(run.model_dir / MODEL_RECORD, FORMAT)
+    return {}
+
+
+def _summary(run: "Run") -> dict[str, Any]:
+    """The numbers that a printed run shows, by their labels."""
+    metrics = run.metrics
+    summary: dict[str, Any] = {}
+    if len(averaged := run.final_choice.get("updates", [])) > 1:
+        summary["model averaged from updates"] = " + ".join(map(str, averaged))
+    elif metrics:
+        summary["model from update"] = metrics["step"]
+    labels = {"train_loss": "training loss", "loss": "validation loss"}
+    for name in ("train_loss", "loss", run.best_by):
+        if name in metrics:
+            summary[labels.get(name, metric_label(name))] = metrics[name]
+    for name, value in run.generation.items():
+        if not isinstance(value, dict | list):
+            summary[f"tuned {metric_label(name)}"] = value
+    return summary
+
 # %% ../../nbs/runs/run.ipynb #d7307fff
 RECORD, HISTORY, VALIDATION = "run.json", "history.jsonl", "validation.jsonl"
 
@@ -124,23 +149,26 @@ class Run:
     @property
     def metrics(self) -> dict[str, float]:
         """The saved model's `step` and `train_loss`, and its validation metrics if there are any."""
-        return self._saved_model().get("metrics", {})
+        return _model_record(self).get("metrics", {})
 
     @property
     def final_choice(self) -> dict[str, Any]:
-        """Of an averaged or tuned model: the `updates` whose weights it has, and its `generation`."""
-        return self._saved_model().get("final", {})
+        """How the final model was chosen after training, or an empty dict if there was no such step.
+
+        `updates` lists the updates whose weights were averaged, and `generation` is `self.generation`.
+        """
+        return _model_record(self).get("final", {})
 
     @property
     def generation(self) -> dict[str, Any]:
-        """The generation settings that were chosen on validation, with their scores, if any were."""
+        """The generation settings that were tuned on validation, with their scores. Empty if none were."""
         return self.final_choice.get("generation", {})
 
     @property
     def outputs(self) -> pd.DataFrame:
         """A table of what the saved model generated for validation examples, with their references."""
         columns = ["line", "source", "prediction", "references", "hit_limit"]
-        stored = self._saved_model().get("outputs", [])
+        stored = _model_record(self).get("outputs", [])
         rows = [{"address": f"line {row['line']}"} | row for row in stored]  # older runs have only the line
         return pd.DataFrame(rows, columns=[*columns, "address"])
 
@@ -190,31 +218,14 @@ class Run:
         saved = self.metrics
         return list(filter(None, [_missing_best_notice(self, saved), _got_worse_notice(self, saved)]))
 
-    def _saved_model(self) -> dict[str, Any]:
-        for _ in range(3):  # the folder may be replaced between finding it and reading it
-            with suppress(FileNotFoundError, NotADirectoryError):
-                return read_versioned(self.model_dir / MODEL_RECORD, FORMAT)
-        return {}
-
     def record(self) -> dict[str, Any]:
         """The content of `run.json`."""
         described = {"status": self.status, "settings": self.settings, "task": self.task_description}
         ranking = {"best_by": self.best_by, "lower_is_better": self.lower_is_better}
         return {"format": FORMAT, **described, **ranking, "automatic": self.automatic}
 
-    def _summary(self) -> dict[str, Any]:
-        metrics = self.metrics
-        scores = {name: metrics[name] for name in ("train_loss", "loss", self.best_by) if name in metrics}
-        named = {"train_loss": "training loss", "loss": "validation loss"}
-        saved = {"model from update": metrics["step"]} if metrics else {}
-        if len(averaged := self.final_choice.get("updates", [])) > 1:
-            saved = {"model averaged from updates": " + ".join(map(str, averaged))}
-        tuned = {f"tuned {metric_label(name)}": value for name, value in self.generation.items()}
-        tuned = {name: value for name, value in tuned.items() if not isinstance(value, dict | list)}
-        return saved | {named.get(name, metric_label(name)): value for name, value in scores.items()} | tuned
-
     def __repr__(self) -> str:
-        summary = ", ".join(f"{name} {as_text(value)}" for name, value in self._summary().items())
+        summary = ", ".join(f"{name} {as_text(value)}" for name, value in _summary(self).items())
         state = f"Run {self.status} at update {self.step:,} of {self.settings['steps']:,}"
         return "\n".join([f"{state}: {summary}" if summary else state, *self.notices])
 
@@ -222,7 +233,7 @@ class Run:
         state = {"status": self.status, "updates": f"{self.step:,} of {self.settings['steps']:,}"}
         notices = "".join(f"<p>{as_html(notice)}</p>" for notice in self.notices)
         return (
-            headline(state | self._summary()) + notices + self.plot().html("Loss and learning rate by update")
+            headline(state | _summary(self)) + notices + self.plot().html("Loss and learning rate by update")
         )
 
 # %% ../../nbs/runs/run.ipynb #df2d486b
