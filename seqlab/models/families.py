@@ -28,6 +28,7 @@ class Family:
     narrows_last_layer: bool = False  # after its last attention block, each position is computed alone
     positions: str | None = None  # "from_zero" or "after_pad_id", if examples can share one flat sequence
     position_table: str | None = None  # the module in each stack that adds positions, if it takes no ids
+    has_llama_layers: bool = False  # its norms, rotary embedding and attention are exactly Llama's
     logit_factor: str | None = None  # the name in the config of a number that multiplies its logits
     logit_divisor: str | None = None  # the same for a number that divides them
     ctranslate2_loader: str | None = None  # the name of CTranslate2's converter class, if it has one
@@ -67,10 +68,10 @@ FAMILIES = {
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "gpt2": Family(safe_in_fp16=True),
-    "llama": replace(_LLAMA, safe_in_fp16=True),
-    "mistral": replace(_LLAMA, safe_in_fp16=True),
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
+    "llama": replace(_LLAMA, safe_in_fp16=True, has_llama_layers=True),
+    "mistral": replace(_LLAMA, safe_in_fp16=True, has_llama_layers=True),
+    "qwen2": replace(_LLAMA, has_llama_layers=True),
+    "qwen3": replace(_LLAMA, has_llama_layers=True),
     "phi3": _LLAMA,
     "gemma3_text": _LLAMA,
     "gemma4_text": Family(has_per_layer_embeddings=True),

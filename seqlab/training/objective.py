@@ -20,9 +20,10 @@ from ..losses.cross_entropy import Loss, loss_from_logits
 from ..losses.lm_head import LabelIndex, TableGradient, loss_from_hidden
 from ..models import attention
 from ..models.cpu_kernels import BlockAttention
+from ..models.cpu_llama import faster_llama
 from ..models.families import family_of, logit_scale_and_cap
 from ..models.isolation import isolating_arguments, uses_flash
-from ..models.layers import only_labelled_positions, uses_checkpointing, using_methods
+from ..models.layers import Methods, only_labelled_positions, uses_checkpointing, using_methods
 from ..models.lora import methods_without_copies, without_input_casts
 from ..models.precision import autocast
 from .task import Inputs, Task, label_shift
@@ -43,6 +44,16 @@ class _HiddenStateCapture:
             return None
         self.hidden.append(arguments[0])
         return (arguments[0][:, :0],)
+
+    def without_product(self, model: Any) -> Methods:
+        """For `using_methods`. Autocast would convert the whole output layer, even for an empty input."""
+        layer = model.get_output_embeddings()
+
+        def forward(states: Tensor) -> Tensor:
+            return states.new_empty(*states.shape[:-1], layer.out_features) if self.hidden else own(states)
+
+        own = getattr(layer, "forward", forward)
+        return {(layer, "forward"): forward} if type(layer) is nn.Linear else {}
 
 # %% ../../nbs/training/objective.ipynb #777b28a5
 class _Positions:
@@ -158,6 +169,11 @@ class Objective(nn.Module):
             stack.enter_context(using_methods(self._autocast_methods))
             if self._attention:
                 stack.enter_context(attention.using_attention(self._configs, self._attention))
+            if batch.layout == EXACT and batch.tensors[0].is_cpu and self.cpu_shortcuts:
+                stack.enter_context(using_methods(self._capture.without_product(self.model)))
+                if self.precision == "bf16":
+                    positions = batch.inputs.get("position_ids") if batch.is_packed else None
+                    stack.enter_context(faster_llama(self.model, positions))
             if self.low_memory:
                 stack.enter_context(
                     self.model.get_output_embeddings().register_forward_pre_hook(self._capture)
