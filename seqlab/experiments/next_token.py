@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from ..errors import InputError
 from .systems import add_bits, likelihoods_by_row
 from .testsets import Results, TestSet
-from ..inference.generate import length_limit, position_limit
+from ..inference.inputs import length_limit, position_limit
 from ..inference.likelihood import Example
 from ..inference.loading import Placement
 from ..models.isolation import require_causal

@@ -28,7 +28,8 @@ from ...corpora.addresses import AddressBook
 from ...corpora.documents import read_documents
 from ...errors import InputError, require_whole_number
 from ...inference.chat_format import stop_ids
-from ...inference.generate import generating, length_limit, position_limit
+from ...inference.generate import generating
+from ...inference.inputs import length_limit, position_limit
 from ...models.isolation import require_causal
 from ...models.loading import Loading, ModelSource, TokenizerSource
 from ...models.precision import Dtype
