@@ -40,7 +40,7 @@ def test_long_rows_are_cut_or_dropped_and_counted():
     assert taught(task, 2) == ["z" * 14]
     task = tiny_chat_task(rows, tokenizer=tokenizer, max_length=16, too_long="drop")
     assert (task.report.dropped, list(examples(task))) == ({"longer than max_length": 2}, [3])
-    with pytest.raises(sl.InputError, match="no row to learn from"):
+    with pytest.raises(sl.InputError, match="no conversation to learn from"):
         tiny_chat_task(rows[:1], tokenizer=tokenizer, max_length=16)
 
 

@@ -227,7 +227,7 @@ def test_a_blend_has_its_weights_and_sources_may_be_given_by_split(build, tmp_pa
     task = build({"train": ["3", str(small), "1", str(large)], "validation": [held], "test": "unused"})
     firsts = [text[0] for _, text, _ in rows_of(task)]
     assert np.mean(np.less(firsts, 50)) == pytest.approx(0.75, abs=0.01)
-    assert re.search(r"small gives 7[45]% of the rows, so an epoch reads it [56]\.\d\d times", repr(task))
+    assert re.search(r"small gives 7[45]% of the examples, so an epoch reads it [56]\.\d\d times", repr(task))
     assert set(ids_seen(task, task.validation_batches(batch_tokens=99))) == set(range(30, 50))
     assert ids_seen(build([str(small), str(large)])).total() == 80 * 50
     assert build([1, TEXTS, 1, small]).report.read == len(TEXTS) + 10

@@ -95,7 +95,7 @@ def test_the_task_trains_on_lddl_shards_and_resumes_at_a_step(tmp_path):
         for size in (30, 100)
     )
     assert small == large
-    with pytest.raises(sl.InputError, match=r"rows of 15 tokens.*max_length=12"):
+    with pytest.raises(sl.InputError, match=r"examples of 15 tokens.*max_length=12"):
         sl.MaskedLM(config_of("bert"), folder, tokenizer=TOKENIZER, max_length=12)
     with pytest.raises(sl.InputError, match="stores no masks"):
         sl.MaskedLM(config_of("bert"), folder, tokenizer=TOKENIZER, static_masks=True)

@@ -15,13 +15,13 @@ from torch import Tensor
 class Loss(NamedTuple):
     """One loss over a micro-batch. Only `total` carries a gradient."""
 
-    total: Tensor
-    by_row: Tensor
+    total: Tensor  # the sum over all labels
+    by_row: Tensor  # [sequences]: the sum for each sequence
     correct: Tensor  # how many labels had a higher logit than any other class
 
 
 def loss_from_logits(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Loss:
-    """Summed cross-entropy of `logits` [rows, ..., classes] against `labels` [rows, ...]."""
+    """Summed cross-entropy of `logits` [sequences, ..., classes] against `labels` [sequences, ...]."""
     losses = torch.nn.functional.cross_entropy(
         logits.float().flatten(end_dim=-2), labels.flatten(), reduction="none", label_smoothing=smoothing
     )

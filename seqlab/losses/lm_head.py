@@ -17,19 +17,20 @@ from .cross_entropy import Loss
 
 # %% ../../nbs/losses/lm_head.ipynb #db1164ad
 class _Slice(NamedTuple):
-    """Some of the logits. `softmax` and `slope` are [positions, slice], and the rest are [positions]."""
+    """One slice of the vocabulary. `softmax` and `slope` are [positions, slice], the rest [positions]."""
 
     softmax: Tensor  # within the slice, zero at the label, and times the slope of any cap
     slope: Tensor | None
-    log_sum: Tensor
+    log_sum: Tensor  # the log of the sum of exp(logit)
     rival: Tensor  # the highest logit that is not the label's
     chosen: Tensor  # the label's logit, or zero if it is in another slice
-    total: Tensor | float
+    total: Tensor | float  # the sum of the logits, for label smoothing
 
 
 def _score(
     states: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor, smoothed: bool, cap: float | None
 ) -> _Slice:
+    """`states` is [positions, size], `table` [slice, size], and `labels` count from the slice's start."""
     rounded = torch.nn.functional.linear(states, table, None if bias is None else bias.to(states.dtype))
     scores, slope = rounded.float(), None
     if cap:
@@ -49,17 +50,17 @@ def _score(
         scores.mul_(slope)
     return _Slice(rounded.copy_(scores), slope, log_sum, rival, chosen, total)
 
-
+# %% ../../nbs/losses/lm_head.ipynb #f0cfb53b
 _NARROWEST_SLICE = 2048
 _SLICE_LOGITS = {"cpu": 2**20}
-_SLICE_LOGITS_ELSEWHERE = 2**26  # a GPU wants few calls
+_SLICE_LOGITS_ELSEWHERE = 2**26
 _KEPT_BYTES = 2**29
 
 
 def _slices(vocabulary: int, hidden: Tensor) -> list[slice]:
     logits = _SLICE_LOGITS.get(hidden.device.type, _SLICE_LOGITS_ELSEWHERE)
     width = _NARROWEST_SLICE * max(1, logits // max(1, len(hidden)) // _NARROWEST_SLICE)
-    if hidden.is_cpu:  # few positions must not mean a copy of the whole table
+    if hidden.is_cpu:  # or a short batch would convert the whole layer at once
         width = min(width, 4 * _NARROWEST_SLICE)
     # A GPU's fast products need a round width, so the last few tokens get a slice of their own.
     round_end = vocabulary if hidden.is_cpu else vocabulary // 64 * 64
@@ -68,13 +69,13 @@ def _slices(vocabulary: int, hidden: Tensor) -> list[slice]:
 
 # %% ../../nbs/losses/lm_head.ipynb #7be2c9d1
 class TableGradient:
-    """With this, `backward` must be used: `torch.autograd.grad` would miss the output layer."""
+    """Reusable memory for a gradient. It needs `backward`: `torch.autograd.grad` would miss the layer."""
 
     def __init__(self) -> None:
         self._memory: Tensor | None = None
 
     def of(self, weight: Tensor) -> tuple[Tensor, bool]:
-        """The `grad` of `weight`, and whether it is yet to be filled."""
+        """The `grad` of `weight`, and whether its values are still uninitialised."""
         if weight.grad is not None and not weight.grad.is_sparse:
             return weight.grad, False
         if self._memory is None:
@@ -93,15 +94,15 @@ class _Options(NamedTuple):
 def _forward(
     ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: _Options
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (smoothing, cap, room, _), kept, figures = options, [], []
+    (smoothing, cap, room, _), kept, results = options, [], []
     counted, labels = labels != NO_LOSS, labels.clamp(min=0)
     for part in _slices(len(weight), hidden):
         table, own_bias = weight[part].to(hidden.dtype), None if bias is None else bias[part]
         softmax, _, *rest = _score(hidden, table, own_bias, labels - part.start, bool(smoothing), cap)
         if (room := room - softmax.numel() * softmax.element_size()) >= 0:
             kept.append(softmax)
-        figures.append(rest)
-    log_sums, rivals, chosen, totals = zip(*figures, strict=True)
+        results.append(rest)
+    log_sums, rivals, chosen, totals = zip(*results, strict=True)
     log_sum, logit = torch.stack(log_sums).logsumexp(dim=0), torch.stack(chosen).sum(dim=0)
     losses = (log_sum - (1 - smoothing) * logit - smoothing * sum(totals) / len(weight)).where(counted, 0)
     correct = counted & (logit > torch.stack(rivals).amax(dim=0))
@@ -128,7 +129,7 @@ def _backward(ctx: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...
             softmax = kept[number]
         else:
             own_bias = None if bias is None else bias[part]
-            softmax, slope, *_figures = _score(hidden, table, own_bias, labels - part.start, False, cap)
+            softmax, slope, *_rest = _score(hidden, table, own_bias, labels - part.start, False, cap)
             if smoothing and slope is not None:
                 d_logits = softmax * shares[number, :, None] - smoothing / len(weight) * slope
                 softmax, share = d_logits.to(hidden.dtype), d_losses
@@ -155,7 +156,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 # %% ../../nbs/losses/lm_head.ipynb #74a6d502
 class LabelIndex(NamedTuple):
-    """Flat positions that include every label, the row that each counts for, and the number of rows."""
+    """Flattened positions that include every label, the sequence of each, and the number of sequences."""
 
     labelled: Tensor
     owners: Tensor
@@ -176,8 +177,16 @@ def loss_from_hidden(
 ) -> Loss:
     """The same as `loss_from_logits` on `hidden @ weight.T + bias`, in a fraction of the memory.
 
-    hidden: [rows, width, size]; weight: [vocabulary, size]; bias: [vocabulary]; labels: [rows, width].
-    scale, cap: the logits are multiplied by `scale`, and then become `cap * tanh(logits / cap)`.
+    Args:
+        hidden: [sequences, width, size].
+        weight: [vocabulary, size].
+        bias: [vocabulary], or None.
+        labels: [sequences, width], with -100 where there is none.
+        smoothing: The share of each label that is spread over the whole vocabulary.
+        gradient: If given, the gradient of `weight` is added directly to `weight.grad`.
+        scale: A factor for the logits.
+        cap: If given, the scaled logits become `cap * tanh(logits / cap)`.
+        index: Where the labels are, if that is known.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype

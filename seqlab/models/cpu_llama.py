@@ -74,7 +74,7 @@ class _Examples:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
-    """From `query` [key heads, size * group, head size], and `key` and `value` [key heads, size, head size]."""
+    """`query` is [key heads, tokens * group, head size], and the others [key heads, tokens, head size]."""
     if key.shape[1] > _MOST_KEYS_FOR_PLAIN_PRODUCTS:
         return scaled_dot_product_attention(query[None], key[None], value[None], bias, scale=scale)[0]
     return torch.baddbmm(bias, query, key.mT, alpha=scale).softmax(dim=-1) @ value

@@ -26,18 +26,21 @@ _LONGEST_NGRAM = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Denoiser:
-    """One way to hide part of a text. A list of them is a mixture.
+    """One way to hide part of a text, for `Denoising`. A list of them is a mixture.
 
-    span: the mean length of a hidden span, for "google", "geometric" and "normal".
-    rate: the share of tokens that are hidden.
-    weight: how often a row gets this denoiser, relative to the others.
-    mode: a token that leads the input, to tell the model which kind of noise follows.
-    name: what its loss is logged under.
-    sampling: "google" for T5's spans; "geometric", "normal", "uniform", "favor_short" or "favor_long" for
-        NeMo's n-grams with lengths so distributed; "prefix" or "normal_prefix" to hide the end of the text.
-    min_span, max_span: the range of an n-gram's length.
-    whole_words: whether n-grams are of words, not tokens.
-    permutation: whether a second set of n-grams stays in the input with its tokens shuffled.
+    Attributes:
+        span: The mean length of a hidden span, for "google", "geometric" and "normal" sampling.
+        rate: The share of the tokens that are hidden.
+        weight: How often an example gets this denoiser, relative to the others in the mixture.
+        mode: A token at the start of the input, which tells the model what kind of noise follows.
+        name: The name under which this denoiser's loss is logged.
+        sampling: "google" gives T5's spans. "geometric", "normal", "uniform", "favor_short" and "favor_long"
+            give NeMo's n-grams, with that distribution of lengths. "prefix" and "normal_prefix" hide the end
+            of the text.
+        min_span: The shortest n-gram.
+        max_span: The longest n-gram.
+        whole_words: Whether n-grams are counted in words instead of tokens.
+        permutation: Whether a second set of n-grams stays in the input, with its tokens shuffled.
     """
 
     span: float = 3.0
@@ -85,14 +88,17 @@ class Denoiser:
 
     @property
     def is_ngram(self) -> bool:
+        """Whether spans are placed as NeMo's n-grams."""
         return self.sampling in NGRAM_SAMPLINGS
 
     @property
     def is_prefix(self) -> bool:
+        """Whether the end of the text is hidden, instead of spans."""
         return self.sampling in PREFIX_SAMPLINGS
 
     @property
     def has_mean_span(self) -> bool:
+        """Whether `span` has any effect."""
         return self.sampling in ("google", "geometric", "normal")
 
     @property
@@ -107,7 +113,14 @@ class Denoiser:
 
     @staticmethod
     def preset(name: str) -> "list[Denoiser]":
-        """UL2's mixture as the "paper" has it, or as "nemo" has. Edit it with `dataclasses.replace`."""
+        """Return one of UL2's published mixtures.
+
+        Args:
+            name: "paper" for the UL2 paper's seven denoisers, or "nemo" for NeMo's five.
+
+        Returns:
+            A new list of denoisers. Change one with `dataclasses.replace`.
+        """
         if name not in _PRESETS:
             raise unknown_name("preset", name, _PRESETS)
         return [replace(each, mode=f"<extra_id_{each.label[0].lower()}>") for each in _PRESETS[name]]
@@ -138,7 +151,7 @@ _OBJECTIVES = {
 }
 Mixture = str | Iterable[Denoiser | Mapping[str, Any]]
 
-
+# %% ../../nbs/objectives/denoisers.ipynb #979a08bf
 def _within_range(denoiser: Denoiser) -> Denoiser:
     # NeMo's configs may cap n-grams below their mean, so only `compat` goes without this check.
     low, high = denoiser.min_span, denoiser.max_span
@@ -166,7 +179,7 @@ def _as_denoiser(entry: object) -> Denoiser:
 def choose_denoisers(
     objective: str, mixture: Mixture | None, options: Mapping[str, Any]
 ) -> tuple[Denoiser, ...]:
-    """The denoisers of an `objective`. `options` change a lone one, and a `mixture` replaces UL2's."""
+    """The denoisers of an `objective`. `options` change a single one, and a `mixture` replaces UL2's."""
     if not isinstance(objective, str) or objective not in _OBJECTIVES:
         raise unknown_name("objective", objective, _OBJECTIVES)
     if objective != "ul2":
@@ -198,24 +211,24 @@ def choose_denoisers(
 
 # %% ../../nbs/objectives/denoisers.ipynb #ebe22c3d
 def hidden_tokens(lengths: Ints, rate: Any) -> Ints:
-    """How many tokens of each window its spans hide: never none, and never all."""
+    """How many tokens of each window are hidden: at least one, and never all."""
     return np.clip(np.rint(lengths * rate).astype(np.int64), 1, lengths - 1)
 
 
 def google_spans(lengths: Ints, hidden: Ints, span: Any) -> Ints:
-    """Into how many spans those fall. Each needs a kept token to set it apart."""
+    """How many spans the `hidden` tokens form. Each span needs a kept token to separate it from the next."""
     return np.clip(np.rint(hidden / span).astype(np.int64), 1, lengths - hidden)
 
 
 def suffix_range(denoiser: Denoiser, lengths: Ints, most: int) -> tuple[Ints, Ints]:
-    """The fewest and the most final tokens that a prefix denoiser hides, where a target holds `most`."""
+    """The fewest and the most tokens that a prefix denoiser hides, if a target may have `most`."""
     reach = min(denoiser.rate, 1 - denoiser.rate) if denoiser.sampling == "prefix" else 1
     high = np.clip(((denoiser.rate + reach) * lengths).astype(np.int64), 1, np.minimum(lengths - 1, most))
     return np.clip(np.ceil((denoiser.rate - reach) * lengths).astype(np.int64), 1, high), high
 
 
 class Worst(NamedTuple):
-    """For each window, the most that its input and target can hold, without any framing tokens."""
+    """For each window, the most tokens in its input and target (without BOS or EOS), and sentinels."""
 
     source: Ints
     target: Ints
@@ -239,6 +252,8 @@ def worst_case(denoiser: Denoiser, lengths: Ints, longest_suffix: int) -> Worst:
 
 # %% ../../nbs/objectives/denoisers.ipynb #866ba3ac
 class Fit(NamedTuple):
+    """The length of a full window, and the most target tokens and sentinels that it can need."""
+
     window: int
     target: int
     sentinels: int

@@ -18,6 +18,7 @@ from .passages import EncoderTokens, Framed, Passages
 
 # %% ../../nbs/objectives/masks.ipynb #dda928a6
 def _choose(candidates: Flags, counts: Ints, random: np.random.Generator, word_starts: Flags | None) -> Flags:
+    """[examples, width]: about `counts[i]` of the `candidates` in example `i`."""
     rows, width = candidates.shape
     # The column in the low bits breaks ties, and 32-bit keys sort twice as fast as floats.
     keys = random.integers(2**32, size=(rows, width), dtype=np.uint32) << width.bit_length()
@@ -76,7 +77,7 @@ class Masking:
     def apply(
         self, rows: Framed, tokens: EncoderTokens, random: np.random.Generator, counts: Ints | None = None
     ) -> Framed:
-        """`rows` with masks, unless they have them. `counts` sets each row's quota in place of the rate."""
+        """`rows` with masks, unless they have them. `counts` [examples] overrides the rate."""
         if rows.labels is not None:
             return rows
         candidates = (rows.in_first | rows.in_second) & tokens.is_text.take(rows.ids)
@@ -87,7 +88,7 @@ class Masking:
         return hide(rows, chosen, tokens, self.shares, random)
 
     def fix(self, passages: Passages, tokens: EncoderTokens, random: np.random.Generator) -> Passages:
-        """`passages` with masks that stay the same in whatever batch a row is put."""
+        """`passages` with masks that stay the same in whichever batch an example is put."""
         if passages.labels is not None:
             return passages
         sizes = (passages.spans[:, 1::2] - passages.spans[:, ::2]).ravel()

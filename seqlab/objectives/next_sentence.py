@@ -55,11 +55,11 @@ class _Pairing:
                 other, other_end = self._elsewhere(
                     document, max(1, goal - cut + start), self.room - cut + start
                 )
-                # A lone document lends B to itself, and may hit on the true continuation.
+                # With only one document, B comes from it too, and may be the true continuation.
                 yield start, cut, other, other_end, len(self.offsets) > 2 or other != cut
                 start = cut
 
-
+# %% ../../nbs/objectives/next_sentence.ipynb #ae52032f
 def sentence_pairs(
     documents: Documents,
     tokens: EncoderTokens,
@@ -69,7 +69,7 @@ def sentence_pairs(
     short_rate: float = 0.1,
     passes: int = 1,
 ) -> Passages:
-    """Pairs of at most `max_length` tokens, with their special ones. Each pass covers `documents` anew."""
+    """Pairs of at most `max_length` tokens, with special tokens. Each pass covers all `documents`."""
     pairing, table = _Pairing(documents, tokens, max_length - 3, random), array("q")
     for document in list(range(len(documents))) * passes:
         for pair in pairing.pairs(document, short_rate):

@@ -18,7 +18,7 @@ def _share_out(totals: Ints, open_runs: Flags, random: np.random.Generator) -> I
 
 # %% ../../nbs/objectives/spans.ipynb #ef676819
 def google_runs(denoiser: Denoiser, lengths: Ints, full: int, random: np.random.Generator) -> Ints:
-    """The runs of windows with these `lengths`, where one that is not cut short has `full` tokens."""
+    """[windows, 2 * spans + 1]: the runs of windows with these `lengths`. A full one has `full` tokens."""
     hidden = hidden_tokens(lengths, denoiser.rate)
     spans = google_spans(lengths, hidden, denoiser.span)
     loose = (lengths < full) | (spans == 1) | (2 * spans == lengths)
@@ -34,7 +34,7 @@ def google_runs(denoiser: Denoiser, lengths: Ints, full: int, random: np.random.
 
 # %% ../../nbs/objectives/spans.ipynb #43abfc08
 def prefix_runs(denoiser: Denoiser, lengths: Ints, longest_suffix: int, random: np.random.Generator) -> Ints:
-    """The runs of windows that are cut in two."""
+    """[windows, 3]: the runs of windows that are divided into a prefix and a hidden suffix."""
     low, high = suffix_range(denoiser, lengths, longest_suffix)
     if denoiser.sampling == "prefix":
         hidden = random.integers(low, high, endpoint=True)
