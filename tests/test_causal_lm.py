@@ -137,6 +137,18 @@ def test_weights_are_shares_of_the_tokens_and_a_large_corpus_is_read_through_in_
     assert len(seen) == 40 and max(seen.values()) <= 2
 
 
+def test_a_corpus_object_says_how_often_and_for_how_long_it_is_read():
+    task = task_of(
+        [sl.Corpus(["one"] * 3, weight=2), sl.Corpus(["two"] * 8, weight=0.5, epochs=2, name="old")]
+    )
+    counts = [
+        Counter(TOKENIZER.decode(ids[1:-1]) for _, ids in windows(task, epoch=epoch)) for epoch in range(3)
+    ]
+    assert counts == [{"one": 6, "two": 4}, {"one": 6, "two": 4}, {"one": 6}]
+    assert "old gives 40% of the tokens" in str(task) and "left out after epoch 2" in str(task)
+    assert task.describe() != task_of([sl.Corpus(["one"] * 3), sl.Corpus(["two"] * 8)]).describe()
+
+
 def test_updates_depend_only_on_seed_epoch_and_position():
     task = task_of([2, TEXTS, 1, WORDS])
     first = list(windows(task))
@@ -185,6 +197,8 @@ def test_a_config_gets_seeded_weights_and_learns_to_continue_and_stop(tmp_path):
             "left to right",
         ),
         ({"model": hf.LlamaConfig(), "trim": True}, "trim= is for a pretrained model"),
+        ({"documents": [sl.Corpus(WORDS, tag="<bt>")]}, "Leave out tag="),
+        ({"valid": sl.Corpus(WORDS, weight=2)}, "Validation reads each document once"),
         ({"max_length": 1}, "max_length"),
         ({"max_length": 10**6}, "positions"),
         ({"documents": ["", " "]}, "has no text, in 2 documents"),

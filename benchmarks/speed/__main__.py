@@ -65,7 +65,7 @@ def _measure(table: str, name: str, scale: float, options: argparse.Namespace) -
                 raise
             print(f"{name}: {side} cannot run here, and is left out. {str(error)[:300]}")
             continue
-        print(f"{name:18}{side:26}{figures['seconds']:7.1f} s{figures['steady']:10,.0f} tokens/s", end="")
+        print(f"{name:21}{side:26}{figures['seconds']:7.1f} s{figures['steady']:10,.0f} tokens/s", end="")
         print(f"{figures['peak'] / 1e9:6.1f} GB", *figures["fallbacks"], flush=True)
         is_timed = table == "cpu" and not (options.quick or row.peers_from)
         if is_timed and not first and figures["seconds"] < LEAST_CPU_SECONDS:

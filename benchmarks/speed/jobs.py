@@ -144,7 +144,8 @@ def _decoder_translation(setup: Setup) -> sl.Task:
     corpus, valid = _mafand(setup, "train"), setup.valid(_mafand(setup, "dev"))
     model, tokenizer = setup.model("smol", hf.AutoModelForCausalLM, _texts(corpus, valid))
     options = {"src_lang": "en", "tgt_lang": "yor", "tokenizer": tokenizer, "extend": False}
-    return sl.Translation(model, setup.sample(corpus), valid=valid, **options)
+    train = setup.sample(corpus, setup.size * (4 if setup.quick else 1))  # enough for two packed sequences
+    return sl.Translation(model, train, valid=valid, **options)
 
 
 TASKS: dict[str, Callable[[Setup], sl.Task]] = {

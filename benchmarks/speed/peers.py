@@ -17,6 +17,7 @@ from .jobs import NO_LOSS, Example
 from .rows import BY_SOURCE, COMPILED, CUDNN, DEFAULTS, LR_WARMUP, TRL_TRAINER, Row
 
 _BATCHES_SORTED_TOGETHER = 50
+_TRL_WIDTH = 1024  # its default, and the width to which seqlab packs pairs
 
 
 def _real_tokens(inputs: Any, has_target: bool) -> Any:
@@ -79,19 +80,20 @@ def use_flash_attention(model: Any, longest: int) -> None:
 def _trl(task: sl.Task, dataset: Dataset, row: Row, side: str, options: dict[str, Any]) -> hf.Trainer:
     from trl import SFTConfig, SFTTrainer
 
+    width = task.report.limits["text"] if isinstance(task, sl.Chat) else _TRL_WIDTH
     if side == DEFAULTS:
         options |= {"per_device_train_batch_size": -(-len(dataset) // options["max_steps"])}
     else:
         # A CPU has no FlashAttention, so packed rows that share a pass would attend over each other's length.
         passes = 1 if torch.cuda.is_available() else row.batch
         options |= {"per_device_train_batch_size": row.batch // passes, "gradient_accumulation_steps": passes}
-        options |= {"packing": True, "max_length": task._width, "gradient_checkpointing": False}
+        options |= {"packing": True, "max_length": width, "gradient_checkpointing": False}
     options["bf16"] = has_bf16()  # TRL's default, which other hardware refuses or emulates
     trainer = SFTTrainer(
         task.model, SFTConfig(**options), train_dataset=dataset, processing_class=task.tokenizer
     )
     if side not in (DEFAULTS, CUDNN) and attention.has_flash(DEVICE, "bf16"):
-        use_flash_attention(task.model, task._width)
+        use_flash_attention(task.model, width)
     return trainer
 
 

@@ -51,9 +51,9 @@ CPU_ROWS = {
     "bert-base": Row("Masked LM, bert-base", "Trainer", 1.5, 224, 16, "bert-base", lr=5e-5),
     "denoising": Row("Denoising, t5-small", _SEQ2SEQ, 1.3, 460, 4, "denoising"),
     "chat": Row("Chat, SmolLM2-135M", "TRL", 1.75, 54, 1, "chat", lr=1e-4),
-    "causal": Row("Causal pretraining, SmolLM2-135M", "Trainer", 1.5, 160, 1, "causal", lr=1e-4),
+    "causal": Row("Causal pretraining, SmolLM2-135M", "Trainer", 1.5, 350, 1, "causal", lr=1e-4),
     "decoder-translation": Row(
-        "Translation, SmolLM2-135M", "TRL", 1.5, 64, 1, "decoder-translation", lr=1e-4
+        "Translation, SmolLM2-135M", "TRL", 1.5, 146, 1, "decoder-translation", lr=1e-4
     ),
     "translating": Row("Translating with t5-small", "generate", 1.5, 1600, 64, "translating"),
 }

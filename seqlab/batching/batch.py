@@ -80,6 +80,7 @@ class Batch:
         groups: [sequences]. A name for each sequence. The loss of each name is also logged on its own.
         book: Knows the file and line of each of the `codes`. `addressed` sets both.
         codes: [sequences]. The address of each sequence, as a number.
+        shares: The names in `groups` whose share of each update is logged.
     """
 
     sides: dict[str, Side]
@@ -88,7 +89,7 @@ class Batch:
     groups: NDArray[np.str_] | None = None
     book: AddressBook | None = None
     codes: Ints | None = None
-    shares: tuple[str, ...] = ()  # the groups whose share of each update is logged
+    shares: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import Ints
+from ..batching.sampler import draw_examples
 from ..corpora.weighted import Corpus
 from ..notices import counted
 
@@ -21,13 +22,6 @@ def quotas(sizes: NDArray[np.number], temperature: float) -> Ints:
     """How many examples each of these `sizes` gives to an epoch, which is about as long as all of them."""
     weights = (sizes / sizes.max()) ** (1 / temperature)
     return np.maximum(1, np.rint(sizes.sum() * weights / weights.sum())).astype(np.int64)
-
-# %% ../../nbs/tasks/mixing.ipynb #808a4ccd
-def _sampled(size: int, quota: int, part: int, seed: int, epoch: int) -> Ints:
-    first, skipped = divmod(epoch * quota, size)
-    passes = range(first, first + -(-(skipped + quota) // size))
-    order = np.concatenate([np.random.default_rng([seed, part, each]).permutation(size) for each in passes])
-    return np.sort(order[skipped : skipped + quota])
 
 # %% ../../nbs/tasks/mixing.ipynb #8b8c6b58
 @dataclass(frozen=True, eq=False)
@@ -51,13 +45,8 @@ class Mixture:
 
     def examples(self, *, seed: int, epoch: int) -> Ints:
         """The examples of one epoch, numbered through the corpora in turn."""
-        starts, each = np.cumsum(self.sizes) - self.sizes, self.quotas
-        used = (
-            part for part, corpus in enumerate(self.corpora) if not corpus.epochs or epoch < corpus.epochs
-        )
-        return np.concatenate(
-            [starts[at] + _sampled(self.sizes[at], each[at], at, seed, epoch) for at in used]
-        )
+        is_used = [not corpus.epochs or epoch < corpus.epochs for corpus in self.corpora]
+        return draw_examples(self.sizes, self.quotas, seed=seed, epoch=epoch)[np.repeat(is_used, self.quotas)]
 
     def notes(self, names: Sequence[str]) -> Iterator[str]:
         """A sentence about the share of each corpus, unless a single corpus is simply used once an epoch."""

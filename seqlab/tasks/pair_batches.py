@@ -14,8 +14,8 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from ..arrays import NO_LOSS, Ints
-from ..batching.batch import Side, input_side
-from ..batching.packing import best_fit, restarted_positions
+from ..batching.batch import Side
+from ..batching.packing import best_fit, packed_side
 from ..batching.sampler import budget_edges, plan_epoch
 from ..inference.inputs import source_side
 from .pairs import EncodedPairs
@@ -86,13 +86,7 @@ def decoder_side(pairs: EncodedPairs, update: Update, pad: int, *, packed: bool)
     parts = [(sources[example], targets[example]) for example in examples]
     sizes = np.array([len(source) + len(target) for source, target in parts])
     by_sequence = np.split(sizes, np.cumsum([len(each) for each in update])[:-1])
-    lengths = np.array([each.sum() for each in by_sequence])
-    real = np.arange(lengths.max()) < lengths[:, None]
-    ids, labels, lines = (np.full(real.shape, filler, np.int64) for filler in (pad, NO_LOSS, 0))
-    ids[real] = np.concatenate([source + target for source, target in parts])
-    labels[real] = np.concatenate([[NO_LOSS] * len(source) + target for source, target in parts])
-    lines[real] = np.repeat(pairs.lines[examples], sizes)
-    arrays = input_side(ids, lengths).arrays
-    if packed:
-        arrays = {"input_ids": ids, "position_ids": restarted_positions(by_sequence)}
-    return Side(lengths, arrays | {"labels": labels}, notes={"lines": lines})
+    ids = np.concatenate([source + target for source, target in parts])
+    labels = np.concatenate([[NO_LOSS] * len(source) + target for source, target in parts])
+    lines = np.repeat(pairs.lines[examples], sizes)
+    return packed_side(by_sequence, ids, labels, pad=pad, packed=packed, lines=lines)

@@ -97,7 +97,8 @@ class _Corpora(LazyTask):
         self.tokenizer = with_tags(self.tokenizer, tags, self.model)
         new_tags = self.tokenizer.convert_ids_to_tokens(list(range(size, len(self.tokenizer))))
         texts = partial(self._texts, "train"), partial(self._texts, "valid")
-        self.model, self.tokenizer, added = asked.fit(self.model, self.tokenizer, *texts)
+        prompts = (text for part in self._parts if part.style.prompt for text in self._wording(part))
+        self.model, self.tokenizer, added = asked.fit(self.model, self.tokenizer, *texts, prompts)
         return new_tags + added
 
     def _encode(self, limits: Limits, added: list[str]) -> None:

@@ -21,7 +21,7 @@ from .examples import Windows
 def passes_per_epoch(windows: Windows) -> list[float]:
     """How many times an epoch reads each corpus."""
     if windows.parts[0].weight is None:
-        return [1.0] * len(windows.parts)
+        return [part.passes for part in windows.parts]
     weights = np.array([part.weight for part in windows.parts])
     return (weights / weights.sum() * windows.tokens.sum() / windows.tokens).tolist()
 
@@ -45,7 +45,8 @@ class Planner:
 
     def _new_plan(self, batch_tokens: int, seed: int, epoch: int) -> PackedPlan:
         chosen = draw_examples(self._windows.sizes, self._quotas, seed=seed, epoch=epoch)
-        return self._arranged(chosen, batch_tokens, seed, epoch)
+        is_used = [not part.epochs or epoch < part.epochs for part in self._windows.parts]
+        return self._arranged(chosen[np.repeat(is_used, self._quotas)], batch_tokens, seed, epoch)
 
     def plan(self, batch_tokens: int, seed: int, epoch: int) -> PackedPlan:
         """The updates of one training epoch."""
@@ -63,11 +64,12 @@ class Planner:
 
     def blend_notes(self) -> list[str]:
         """For each corpus of a blend, its share of the tokens and how often an epoch reads it."""
-        if self._windows.parts[0].weight is None:
+        if all((part.weight, part.passes, part.epochs) == (None, 1, None) for part in self._windows.parts):
             return []
         passes = self._quotas / self._windows.sizes
         shares = passes * self._windows.tokens / (passes @ self._windows.tokens)
         return [
             f"{part.name} gives {share:.0%} of the tokens, so an epoch reads it {times:.2f} times."
+            + (f" It is left out after epoch {part.epochs}." if part.epochs else "")
             for part, share, times in zip(self._windows.parts, shares, passes, strict=True)
         ]

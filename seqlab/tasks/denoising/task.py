@@ -21,7 +21,7 @@ from ...batching.batch import Batch, Side
 from ...batching.sampler import budget_edges, default_batch_tokens
 from ...corpora.addresses import AddressBook
 from ...corpora.documents import read_documents
-from ...errors import require_whole_number
+from ...errors import InputError, require_whole_number
 from ...inference.inputs import source_side
 from ...inference.loading import load_encoder_decoder
 from ...models.loading import Loading, ModelSource, TokenizerSource
@@ -133,6 +133,10 @@ class Denoising(LazyTask):
         )
         self._objective, self._across, self._seed = objective, bool(across_documents), seed
         splits = open_splits(documents, valid, split)
+        if any((each.passes, each.epochs) != (1, None) for each in splits.train):
+            raise InputError(
+                'Denoising takes its weights as a blend, as in [3, "wiki", 1, "news"], not from a Corpus.'
+            )
         if isinstance(model, PreTrainedConfig):
             require_encoder_decoder_config(model)
             loaded, config, self.tokenizer = None, model, tokenizer_for(model, tokenizer)

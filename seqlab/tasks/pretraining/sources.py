@@ -24,6 +24,7 @@ from ...arrays import Ints
 from ...corpora.addresses import Address, AddressBook, Origin
 from ...corpora.documents import Document, read_documents, stream_documents
 from ...corpora.provenance import reader_call
+from ...corpora.weighted import Corpus, as_corpora, is_mixture
 from ...errors import InputError
 from ...notices import counted
 from ...shards.blends import as_number, sources_by_split, split_edges, split_shares, weighted_sources
@@ -38,6 +39,8 @@ class Opened(NamedTuple):
     corpus: TokenFile | Dataset
     name: str
     weight: float | None = None  # its share of a blend
+    passes: float = 1.0  # from a `Corpus`: how many times an epoch reads it
+    epochs: int | None = None  # from a `Corpus`: how many epochs use it
 
 
 def _names_corpus(entry: object) -> bool:
@@ -79,6 +82,21 @@ def _named_apart(corpora: list[Opened]) -> list[Opened]:
         for number, each in enumerate(corpora, 1)
     ]
 
+# %% ../../../nbs/tasks/pretraining/sources.ipynb #7bfd5074
+def _open_mixture(given: Any) -> list[Opened]:
+    """The corpora of a list that has datasets or `Corpus` objects in it."""
+    opened = []
+    for number, (entry, corpus) in enumerate(
+        zip([given] if isinstance(given, Corpus) else given, as_corpora(given), strict=True), 1
+    ):
+        if corpus.tag:
+            raise InputError(
+                f"A tag marks the sources of pairs, and documents have none. Leave out tag={corpus.tag!r}."
+            )
+        own = _open_one(corpus.data, number)._replace(passes=corpus.weight, epochs=corpus.epochs)
+        opened.append(own._replace(name=entry.name) if isinstance(entry, Corpus) and entry.name else own)
+    return _named_apart(opened)
+
 
 def open_source(source: Any) -> list[Opened]:
     """The corpora of one split: none, one, several token files, or a blend."""
@@ -87,6 +105,8 @@ def open_source(source: Any) -> list[Opened]:
     if isinstance(source, list | tuple) and _is_blend(source):
         weighted = enumerate(weighted_sources(source), 1)
         return _named_apart([_open_one(each, number, weight) for number, (weight, each) in weighted])
+    if is_mixture(source):
+        return _open_mixture(source)
     if isinstance(source, list | tuple) and any(map(is_token_prefix, source[:20])):
         return _named_apart([_open_one(each, number) for number, each in enumerate(source, 1)])
     if isinstance(source, list | tuple) and (paths := _mistaken_paths(source)):
@@ -129,7 +149,10 @@ def open_splits(documents: Any, valid: Any, split: str | None) -> Splits:
             raise InputError("Both valid= and split= say what to validate on. Give one of them.")
     if documents is None:
         raise InputError("Give documents or token files to train on, not None.")
-    return Splits(open_source(documents), open_source(valid), split)
+    splits = Splits(open_source(documents), open_source(valid), split)
+    if any((each.passes, each.epochs) != (1, None) for each in splits.valid):
+        raise InputError("Validation reads each document once. Leave out weight= and epochs= in valid=.")
+    return splits
 
 # %% ../../../nbs/tasks/pretraining/sources.ipynb #e3e13438
 @dataclass(frozen=True, eq=False)
@@ -143,6 +166,8 @@ class Part:
     book: AddressBook  # turns the codes in `lines` into addresses
     lines: Ints | None = None  # the address code of each document in the file, if it came from text
     dropped: list[DroppedRow] = field(default_factory=list)  # documents that never reached the file
+    passes: float = 1.0
+    epochs: int | None = None
 
     @property
     def offsets(self) -> Ints:
@@ -163,6 +188,8 @@ class Part:
     def digest(self, *, weighted: bool) -> str:
         """The text by which a resumed run recognises this part."""
         weight = f", weight {self.weight:.6g}" if weighted else ""
+        if (self.passes, self.epochs) != (1, None):
+            weight += f", {self.passes:.6g} times in {self.epochs or 'all'} epochs"
         return f"documents {self.documents.start} to {self.documents.stop} of {self.file.digest()}{weight}"
 
 
@@ -170,9 +197,9 @@ def as_part(
     opened: Opened, tokenizer: PreTrainedTokenizerBase, book: AddressBook, *, keep_whitespace: bool = False
 ) -> Part:
     """All the documents of a corpus, as ids. Their addresses are added to `book`."""
-    corpus, name, weight = opened
+    corpus, name, weight, passes, epochs = opened
     if isinstance(corpus, TokenFile):
-        return Part(corpus, range(len(corpus)), name, weight, book)
+        return Part(corpus, range(len(corpus)), name, weight, book, passes=passes, epochs=epochs)
     lines, dropped = array("q"), []
 
     def drop(document: Document, reason: str) -> None:
@@ -185,7 +212,7 @@ def as_part(
             yield from sequences_of(part)
 
     file = temporary_token_file(encoded(), vocabulary=len(tokenizer))
-    return Part(file, range(len(file)), name, weight, book, np.array(lines), dropped)
+    return Part(file, range(len(file)), name, weight, book, np.array(lines), dropped, passes, epochs)
 
 # %% ../../../nbs/tasks/pretraining/sources.ipynb #3a4f8f6f
 def split_parts(parts: Sequence[Part], split: str) -> tuple[list[Part], list[Part], list[str]]:
