@@ -338,7 +338,7 @@ def test_tokens_in_greedy_confidence_and_attentions_off(tiny_folder):
 
 def test_closing_frees_only_a_model_that_the_engine_loaded(tiny_folder):
     with HuggingFaceNmtEngine(tiny_folder("marian")) as engine:
-        loaded = weakref.ref(engine._translator.model.lm_head)
+        loaded = weakref.ref(engine._decoder.translator.model.lm_head)
     assert loaded() is None
     with pytest.raises(RuntimeError, match="closed"):
         engine.translate("Hello")
@@ -503,7 +503,7 @@ def test_fault_12_ranges_are_no_words_tabs_no_keys_and_unequal_files_refused(
     pairs = sl.read_parallel(*files, src_lang="en", tgt_lang="de")
     assert pairs[0]["translation"] == {"en": "Price:\tten euros", "de": "Preis:\tzehn Euro"}
     files[1].write_text("Danke\n")
-    with pytest.raises(ValueError, match=r"has 2 and .* has 1"):
+    with pytest.raises(ValueError, match=r"has 2 lines, but .* has 1"):
         sl.read_parallel(*files, src_lang="en", tgt_lang="de")
 
 

@@ -286,7 +286,7 @@ class TestTwoFiles:
         pairs = dataset(*self.two(tmp_path, source, target))
         assert pairs_of(pairs) == [("nine ten", "A"), ("eleven", ""), ("twelve", "D"), ("", "E")]
         assert (list(pairs["ref"]), list(pairs["line"])) == (["1-9", "1-11", "1-12", "2_1"], [2, 5, 6, 4])
-        assert "only one has 2 references" in capsys.readouterr().err
+        assert "2 references that only one of them has" in capsys.readouterr().err
 
     def test_tabs_are_text_when_asked(self, tmp_path):
         files = self.two(tmp_path, "1\ta\n", "1\tb\n")
@@ -314,10 +314,10 @@ class TestTwoFiles:
         pairs = dataset(patterns[0], tmp_path / "yo/*-y")
         assert pairs_of(pairs) == [("en [1]/b2.txt", "yo/2-y"), ("en [1]/b10.txt", "yo/10-y")]
         assert pairs[1]["file"].endswith("b10.txt")
-        assert "Passed over 2 files" in capsys.readouterr().err
+        assert "Skipped 2 files" in capsys.readouterr().err
         with pytest.raises(sl.InputError, match="both sides"):
             read(patterns[0], tmp_path / "yo/2-y")
-        with pytest.raises(sl.InputError, match="No file fits"):
+        with pytest.raises(sl.InputError, match="No file matches"):
             read(tmp_path / "*.csv")
 
 
