@@ -28,6 +28,7 @@ class Family:
     narrows_last_layer: bool = False  # after its last attention block, each position is computed alone
     positions: str | None = None  # "from_zero" or "after_pad_id", if examples can share one flat sequence
     position_table: str | None = None  # the module in each stack that adds positions, if it takes no ids
+    has_llama_layers: bool = False  # its norms, rotary embedding and attention are exactly Llama's
     logit_factor: str | None = None  # the name in the config of a number that multiplies its logits
     logit_divisor: str | None = None  # the same for a number that divides them
     ctranslate2_loader: str | None = None  # the name of CTranslate2's converter class, if it has one
@@ -67,10 +68,10 @@ FAMILIES = {
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "gpt2": Family(safe_in_fp16=True, ctranslate2_loader="GPT2Loader"),
-    "llama": replace(_LLAMA, safe_in_fp16=True, ctranslate2_loader="LlamaLoader"),
-    "mistral": replace(_LLAMA, safe_in_fp16=True, ctranslate2_loader="MistralLoader"),
-    "qwen2": replace(_LLAMA, ctranslate2_loader="Qwen2Loader"),
-    "qwen3": replace(_LLAMA, ctranslate2_loader="Qwen3Loader"),
+    "llama": replace(_LLAMA, has_llama_layers=True, safe_in_fp16=True, ctranslate2_loader="LlamaLoader"),
+    "mistral": replace(_LLAMA, has_llama_layers=True, safe_in_fp16=True, ctranslate2_loader="MistralLoader"),
+    "qwen2": replace(_LLAMA, has_llama_layers=True, ctranslate2_loader="Qwen2Loader"),
+    "qwen3": replace(_LLAMA, has_llama_layers=True, ctranslate2_loader="Qwen3Loader"),
     "phi3": replace(_LLAMA, ctranslate2_loader="Phi3Loader"),
     "gemma3_text": replace(_LLAMA, ctranslate2_loader="Gemma3Loader"),
     "gemma4_text": Family(has_per_layer_embeddings=True),
