@@ -1,5 +1,9 @@
 """The options of `Translation` for a language with little data."""
 
+from collections import Counter, defaultdict
+from itertools import permutations
+
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -10,6 +14,7 @@ from tiny_tasks import interrupt_at, translation
 
 import seqlab as sl
 from seqlab.errors import InputError
+from seqlab.vocab.alignment import count_links
 from seqlab.vocab.encoding import decode_texts
 
 CALL = {"steps": 6, "batch_tokens": 400, "precision": "fp32"}
@@ -118,3 +123,67 @@ def test_the_shipped_recipe_runs_by_name_in_the_working_folder(folders, tmp_path
     run = sl.run_recipe("new-language", model=str(folders["t5"]), steps=2, **corpora, **SIDES)
     assert run.folder == tmp_path / "runs/new-language"
     assert "▁ɓɔŋɛ" in run.task_description["tokens added"]
+
+
+WORDS = {"ɓɔŋɛ": "house", "ɗɨʃʉ": "water", "ʒɣʔɲ": "child", "ɸɵʂɯ": "river", "ɱɒɮʊ": "stone"}
+
+
+def word_pairs():
+    """Sentences of three words, in opposite orders in the two languages."""
+    return [(" ".join(map(WORDS.get, each)), " ".join(each[::-1])) for each in permutations(WORDS, 3)]
+
+
+@pytest.mark.parametrize("is_new_target", [True, False])
+def test_a_new_word_starts_near_its_translation_and_old_embeddings_stay(is_new_target):
+    pairs = [pair if is_new_target else pair[::-1] for pair in word_pairs()]
+    tokenizer = hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    torch.manual_seed(0)
+    model = hf.T5ForConditionalGeneration(
+        hf.T5Config(d_model=64, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    )
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    before = [layer.weight.detach()[:32100].clone() for layer in (model.shared, model.lm_head)]
+    task = sl.Translation(model, pairs, tokenizer=tokenizer, subwords="auto", **SIDES)
+    for old, layer in zip(before, (model.shared, model.lm_head), strict=True):
+        assert torch.equal(layer.weight[:32100], old)
+        for word, meaning in WORDS.items():
+            new = layer.weight[task.tokenizer.convert_tokens_to_ids(f"▁{word}")]
+            assert tokenizer.decode(torch.cosine_similarity(new, old).argmax()).strip() == meaning
+
+
+def test_alignment_counts_are_those_of_a_plain_ibm_model_1():
+    random = np.random.default_rng(0)
+    new, known = (
+        [random.integers(0, 6, random.integers(1, 7)).tolist() for _ in range(30)] for _ in range(2)
+    )
+    probability = defaultdict(lambda: 1.0)
+    for _ in range(5):
+        counts = Counter()
+        for one, other in zip(new, known, strict=True):
+            for i, f in enumerate(one):
+                gaps = (abs((i + 0.5) / len(one) - (j + 0.5) / len(other)) for j in range(len(other)))
+                weights = [probability[f, e] * np.exp(-2 * gap) for e, gap in zip(other, gaps, strict=True)]
+                for e, weight in zip(other, weights, strict=True):
+                    counts[f, e] += weight / sum(weights)
+        totals = {e: 3 + sum(count for (_, each), count in counts.items() if each == e) for _, e in counts}
+        probability = {(f, e): count / totals[e] for (f, e), count in counts.items()}
+    found = {(f, e): count for f, e, count in zip(*count_links(new, known), strict=True)}
+    assert found == pytest.approx(dict(counts), rel=1e-4)
+
+
+def test_a_number_of_subwords_keeps_the_released_settings(folders):
+    plain, aligned = (
+        translation(folders["t5"], pairs=word_pairs(), valid=PAIRS, subwords=5, **more)
+        for more in ({}, {"align_embeddings": True})
+    )
+    assert not (plain.training_defaults or plain.tunes_generation or "embeddings" in plain.describe())
+    assert not torch.equal(plain.model.shared.weight, aligned.model.shared.weight)
+
+
+def test_aligned_embeddings_are_saved_with_an_adapter(tmp_path):
+    task = prompted(pairs=word_pairs(), subwords="auto")
+    start = task.model.get_input_embeddings().weight.detach().clone()
+    run = sl.train(task, tmp_path, steps=1, lora=2, lr=1e-9)
+    torch.testing.assert_close(
+        hf.AutoModelForCausalLM.from_pretrained(run.model_dir).get_input_embeddings().weight, start
+    )

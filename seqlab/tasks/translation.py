@@ -36,11 +36,12 @@ from .vocabulary import Vocabulary
 from ..training.extra_scores import choose_best_by
 from ..training.recipe import records_recipe
 from ..training.task import Output
+from ..vocab.alignment import align_embeddings
 from ..vocab.languages import Direction, apply_direction
-from ..vocab.subwords import SubwordCount
+from ..vocab.subwords import AUTO, SubwordCount
 
 # %% ../../nbs/tasks/translation.ipynb #6d180834
-_MOST_EXAMPLES_FOR_TUNING = 128
+_MOST_EXAMPLES_FOR_TUNING, _MOST_PAIRS_ALIGNED = 128, 20_000
 _TUNED_OPTIONS = {"num_beams": 1, "length_penalty": None, "no_repeat_ngram_size": None, "do_sample": False}
 
 
@@ -48,7 +49,7 @@ class _Directions(TextToText):
     """The part of the task that knows its directions, and scores them."""
 
     _directions: Sequence[Direction]
-    _tunes = False
+    _tunes = _is_aligned = False
 
     def _turn_to(self, part: int) -> None:
         if self.current_model.config.is_encoder_decoder:
@@ -58,6 +59,13 @@ class _Directions(TextToText):
         pairs = zip(self._directions, self._parts, strict=True)
         first, *others = every = [asdict(direction) | part.style.usage() for direction, part in pairs]
         return first | {"directions": every} if others else first
+
+    def _align_embeddings(self) -> None:
+        sample = self._train.sample(_MOST_PAIRS_ALIGNED)
+        shuffled = (sample[place] for place in np.random.default_rng(0).permutation(len(sample)))
+        pairs = ((pair.source, pair.references[0]) for _, pair in shuffled)
+        align_embeddings(self.model, self.tokenizer, pairs, self.report.tokens_added)
+        self._is_aligned = True
 
     def _names(self, sample: Sample) -> list[str]:
         return [self._parts[number].name for number, _ in sample]
@@ -73,7 +81,8 @@ class _Directions(TextToText):
     def describe(self) -> dict[str, Any]:
         mixed = {"temperature": self._temperature} if len(self._parts) > 1 else {}
         tuned = {"decoding": "auto"} if self._tunes else {}
-        return self._usage() | mixed | tuned | super().describe()
+        aligned = {"embeddings": "aligned"} if self._is_aligned else {}
+        return self._usage() | mixed | tuned | aligned | super().describe()
 
 # %% ../../nbs/tasks/translation.ipynb #c3676c49
 class _Decoding(_Directions):
@@ -144,6 +153,8 @@ class Translation(_Decoding):
         extend: Whether to add the characters and language codes that the tokenizer lacks.
         subwords: How many new subwords to learn from the corpus, or "auto" to choose the number.
         subword_sampling: How often words are split differently in training, from 0 to 1. Try 0.1.
+        align_embeddings: Whether new tokens start from the embeddings of the words that they translate. The
+            default is True with `subwords="auto"`.
         trim: Whether to train a copy of the model without the tokens that the corpus does not use.
         related: For a new language's code, a known code whose embedding it starts from.
         temperature: Above 1, directions with few examples are drawn more often than their share.
@@ -181,6 +192,7 @@ class Translation(_Decoding):
         extend: bool = True,
         subwords: SubwordCount = 0,
         subword_sampling: float = 0.0,
+        align_embeddings: bool | None = None,
         trim: bool = False,
         related: Mapping[str, str] | None = None,
         temperature: float = 1.0,
@@ -224,6 +236,8 @@ class Translation(_Decoding):
             use_greedy_search(self.model.generation_config)
         self._prepare(vocabulary, limits, tokenizer)
         self._choose_sampling(subword_sampling)
+        if vocabulary.subwords == AUTO if align_embeddings is None else align_embeddings:
+            self._align_embeddings()
         self._choose_generation(generation, scored_rows)
         choose_best_by(self, best_by)
         names = (f"translation_{each.src_lang}_to_{each.tgt_lang}" for each in self._directions)
