@@ -30,7 +30,7 @@ def folder_of(options: argparse.Namespace, language: str, name: str) -> Path:
 def make_model(options: argparse.Namespace, language: str, name: str) -> Path:
     """The folder with the model of this recipe, which is trained or derived first if it is not there."""
     from .scoring import derive  # loads torch
-    from .training import train
+    from .training import Budget, train
 
     recipe, folder = RECIPES[name], folder_of(options, language, name)
     folder.mkdir(parents=True, exist_ok=True)
@@ -42,9 +42,11 @@ def make_model(options: argparse.Namespace, language: str, name: str) -> Path:
             record = json.loads((trained / RECORD).read_text())
             record |= derive(recipe, language, options.data, trained, folder)
         else:
-            record = train(
-                recipe, language, options.data, options.minutes, folder, curve=options.what == "final"
-            )
+            budget = Budget(options.minutes)
+            if recipe.shuffles:
+                peer = make_model(options, language, str(recipe.builds_on)) / RECORD
+                budget = budget._replace(updates=json.loads(peer.read_text())["updates"])
+            record = train(recipe, language, options.data, budget, folder, curve=options.what == "final")
         (folder / ".record").write_text(json.dumps(record, indent=1))
         (folder / ".record").replace(folder / RECORD)
     return folder

@@ -15,6 +15,8 @@ class Recipe:
     lr: float = 2e-3
     builds_on: str | None = None
     uses_trainer: bool = False
+    embeddings_first: float = 0.0  # the share of the time in which only the embeddings are trained
+    shuffles: bool = False  # such a run gets the updates of the one that it builds on, as padding slows it
     averages: bool = False
     tunes_decoding: bool = False
 
@@ -31,7 +33,9 @@ def _add(name: str, base: str, label: str, **changes: Any) -> None:
     RECIPES[name] = replace(old, label=label, builds_on=base, **options, **changes)
 
 
-_add("nodrop", "today", "+ `dropout=0`", training={"dropout": 0})
+_add("auto", "today", '+ `subwords="auto"`', task={"subwords": "auto", "align_embeddings": False})
+_add("aligned", "auto", "+ aligned embeddings", task={"align_embeddings": True})
+_add("nodrop", "aligned", "+ `dropout=0`", training={"dropout": 0})
 
-STEPS = ["today", "nodrop"]
+STEPS = ["today", "auto", "aligned", "nodrop"]
 FINAL = ["today"]

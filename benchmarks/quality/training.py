@@ -3,17 +3,20 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter, process_time
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers as hf
 from datasets import Dataset, concatenate_datasets
 from safetensors.torch import save_file
 
 import seqlab as sl
+from seqlab.batching.sampler import budget_edges
 from seqlab.distributed.processes import hardware
 from seqlab.models.weights import changing_tensors
 from seqlab.text.preparation import prepare_text
@@ -65,25 +68,54 @@ def bits_per_character(task: sl.Translation, language: str, examples: Dataset) -
     return nats / math.log(2) / sum(len(target) for _, target in pairs)
 
 
+class Shuffled(sl.Translation):
+    """Draws the examples of an update at random, whatever their lengths."""
+
+    def _plan(self, batch_tokens: int, seed: int, epoch: int) -> tuple[Any, list[Any]]:
+        tokens = self._train.pairs.lengths.sum(axis=1)
+        order = np.random.default_rng([seed, epoch]).permutation(len(tokens))
+        edges = pairwise(budget_edges(tokens[order], batch_tokens))
+        return self._batches_of(self._train), [order[start:end, None] for start, end in edges]
+
+
+class Budget(NamedTuple):
+    """How long a run lasts: `updates` if they are given, or else `minutes`."""
+
+    minutes: float
+    updates: int | None = None
+
+
 class Trial:
     """One recipe's run into `folder`. With `curve`, it measures validation bits along the way."""
 
-    def __init__(self, recipe: Recipe, language: str, data: Path, minutes: float, folder: Path, curve: bool):
-        self.recipe, self._language, self._folder = recipe, language, folder
+    def __init__(self, recipe: Recipe, language: str, data: Path, budget: Budget, folder: Path, curve: bool):
+        self.recipe, self._language, self._folder, self._budget = recipe, language, folder, budget
         self._to_measure, self._to_keep = list(CURVE_AT if curve else ()), list(AVERAGED_AT)
-        train, self._valid, test = splits(language, data)
+        self._train, self._valid, test = splits(language, data)
         model = hf.AutoModelForSeq2SeqLM.from_pretrained(MODEL)
-        self._clock = Clock(minutes)
+        self._clock = Clock(budget.minutes)
         held_out = concatenate_datasets([self._valid, test])  # for their characters alone
-        self.task = sl.Translation(model, train, valid=held_out, **direction(language), **recipe.task)
+        job = Shuffled if recipe.shuffles else sl.Translation
+        self.task = job(model, self._train, valid=held_out, **direction(language), **recipe.task)
         self.task.report.valid = None
         self.record: dict[str, Any] = {"updates": 0, "curve": []}
 
-    def learning_rate(self, step: int) -> float:
-        return self.recipe.lr * min(1, (step + 1) / WARMUP) * max(0, 1 - self._clock.share)
+    @property
+    def share(self) -> float:
+        """How much of its budget the run has used."""
+        return self.record["updates"] / self._budget.updates if self._budget.updates else self._clock.share
 
-    def is_over_after(self, updates: int) -> bool:
-        share, self.record["updates"] = self._clock.share, updates
+    def start_next_phase(self) -> None:
+        """Make a task that goes on from the current weights, and trains them all."""
+        model, options = self.task.model.requires_grad_(), {"tokenizer": self.task.tokenizer, "extend": False}
+        self.task = sl.Translation(model, self._train, **direction(self._language), **options)
+
+    def learning_rate(self, step: int) -> float:
+        return self.recipe.lr * min(1, (step + 1) / WARMUP) * max(0, 1 - self.share)
+
+    def is_over_after_update(self) -> bool:
+        self.record["updates"] += 1
+        share = self.share
         with self._clock.paused():
             while self._to_measure and share >= self._to_measure[0]:
                 self._to_measure.pop(0)
@@ -96,18 +128,25 @@ class Trial:
 
 
 def _train_seqlab(trial: Trial, folder: str) -> None:
-    def progress(row: dict[str, Any]) -> None:
-        if trial.is_over_after(row["step"]):
-            raise KeyboardInterrupt
+    def train_until(share: float, name: str, seed: int) -> None:
+        def progress(_: dict[str, Any]) -> None:
+            if trial.is_over_after_update() or trial.share >= share:
+                raise KeyboardInterrupt
 
-    options = {"steps": 100_000, "batch_tokens": 768} | trial.recipe.training
-    sl.train(trial.task, folder, schedule=trial.learning_rate, progress=progress, **options)
+        options = {"steps": 100_000, "batch_tokens": 768, "seed": seed} | trial.recipe.training
+        sl.train(trial.task, Path(folder, name), schedule=trial.learning_rate, progress=progress, **options)
+
+    if trial.recipe.embeddings_first:
+        trial.task.model.requires_grad_(False).get_input_embeddings().requires_grad_()
+        train_until(trial.recipe.embeddings_first, "embeddings", seed=1)
+        trial.start_next_phase()
+    train_until(1, "all", seed=0)
 
 
 def _train_usual(trial: Trial, folder: str) -> None:
     class StopOnTime(hf.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            control.should_training_stop = trial.is_over_after(state.global_step)
+            control.should_training_stop = trial.is_over_after_update()
 
     task, rows = trial.task, []
     for batch in task.batches():
@@ -142,10 +181,10 @@ def _train_usual(trial: Trial, folder: str) -> None:
 
 
 def train(
-    recipe: Recipe, language: str, data: Path, minutes: float, folder: Path, *, curve: bool
+    recipe: Recipe, language: str, data: Path, budget: Budget, folder: Path, *, curve: bool
 ) -> dict[str, Any]:
-    """Train for `minutes`, save the last weights in `folder / "model"`, and give the run's record."""
-    trial = Trial(recipe, language, data, minutes, folder, curve)
+    """Train within `budget`, save the last weights in `folder / "model"`, and give the run's record."""
+    trial = Trial(recipe, language, data, budget, folder, curve)
     with TemporaryDirectory() as scratch:
         (_train_usual if recipe.uses_trainer else _train_seqlab)(trial, scratch)
     trial.task.model.save_pretrained(folder / "model")

@@ -42,7 +42,7 @@ def generate_outputs(
 # %% ../../nbs/tasks/pair_validation.ipynb #4fe999a0
 def scores_by_direction(outputs: Sequence[Output], names: Sequence[str]) -> dict[str, dict[str, float]]:
     """chrF++ and BLEU for each direction. `names` has the direction of each of the `outputs`."""
-    scores = {}
+    scores: dict[str, dict[str, float]] = {}
     for name, group in groupby(zip(names, outputs, strict=True), key=lambda pair: pair[0]):
         own = [output for _, output in group]
         scores[name] = translation_scores(

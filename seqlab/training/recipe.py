@@ -59,7 +59,7 @@ def as_data(value: Any) -> Any:
 def _name_or_folder(source: Any) -> str:
     return str(absolute_paths(source) if Path(source).expanduser().exists() else source)
 
-
+# %% ../../nbs/training/recipe.ipynb #f4d7cbb8
 def _weighted_entry(given: Any, reader: str) -> Any:
     corpus = given if isinstance(given, Corpus) else Corpus(given)
     entry = corpus_entry(corpus.data, reader)

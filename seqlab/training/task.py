@@ -67,8 +67,80 @@ def label_shift(task: "Task") -> int | None:
     shift = getattr(task.losses, "label_shift", None)
     return shift(task) if callable(shift) else shift
 
+# %% ../../nbs/training/task.ipynb #afd5f454
+class _ShownTask:
+    """The optional methods of `Task` that the widgets call."""
+
+    def roles(self, batch: Batch) -> dict[str, NDArray[np.str_]]:
+        """For each side, the role of each token, as an array [sequences, length].
+
+        The viewer knows prompt, target, padding; masked, replaced, kept; sentinel, mode; system, user, tool.
+        """
+        roles = {}
+        for name, side in batch.sides.items():
+            is_trained = side.arrays.get("labels", NO_LOSS) != NO_LOSS
+            roles[name] = np.where(side.real, np.where(is_trained, "target", "prompt"), "padding")
+        return roles
+
+    def guesses(self, batch: Batch) -> list[list[tuple[int, list[tuple[str, float]]]]] | None:
+        """For each sequence, the masked positions with the model's likeliest tokens, if any are masked."""
+        return None
+
+    def links(self, batch: Batch) -> dict[str, Ints]:
+        """For each side, a number from 1 for tokens of a sequence that belong together, and else 0."""
+        return {}
+
+    def dials(self) -> dict[str, dict[str, Dial]]:
+        """For each group of examples, the settings whose change can be previewed."""
+        return {}
+
+    def preview(self, changes: Mapping[str, Mapping[str, float]]) -> "Task":
+        """A task to look at, with some `dials` at other values. This one and its model stay as they are."""
+        raise NotImplementedError
+
+    def histograms(self, group: str) -> dict[str, Ints]:
+        """For a group that has `dials`, samples of lengths, by the name of what was measured."""
+        return {}
+
+    def respond(self, text: str) -> str:
+        """The model's output for a text that the user types."""
+        raise InputError(f"{type(self).__name__} has no way to try the model on a typed text.")
+
+# %% ../../nbs/training/task.ipynb #733873b5
+class _ValidatedTask(_ShownTask):
+    """The optional methods of `Task` that validation calls."""
+
+    def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
+        """Every validation example once, the same at each call."""
+        return iter(())
+
+    def predict(self, rows: Sequence[int]) -> list[Output]:
+        """The model's outputs for the scored examples with these numbers, counted from 0."""
+        return []
+
+    def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
+        """The job's own scores for all the outputs."""
+        return {}
+
+    def tune_generation(self) -> Mapping[str, Any]:
+        """Choose how the trained model generates, and store that in `current_model`.
+
+        `train` calls this once when a run finishes, in every process, with the chosen weights in
+        `current_model`. What it leaves in `generation_config` and `config.seqlab` goes into the saved model
+        and is then undone in the task.
+
+        Returns:
+            The chosen settings and their scores, as JSON. They become `run.generation`.
+        """
+        return {}
+
+    @property
+    def tunes_generation(self) -> bool:
+        """Whether to call `tune_generation`. A run then keeps one more copy of the trained weights."""
+        return type(self).tune_generation is not _ValidatedTask.tune_generation
+
 # %% ../../nbs/training/task.ipynb #5db2f525
-class Task(ABC):
+class Task(_ValidatedTask, ABC):
     """A model, its tokenizer and a corpus, prepared for one kind of training.
 
     A subclass sets the first three attributes, and defines `count_updates`, `updates` and `describe`.
@@ -122,7 +194,7 @@ class Task(ABC):
         """The model with the newest weights. Unlike `model`, it may be in 16 or 4 bits and hold adapters."""
         return self.model
 
-    def activate(self) -> None:  # noqa: B027 - most jobs set nothing on the model
+    def activate(self) -> None:
         """Restore this task's settings on its model, if another task has changed them since."""
 
     def batches(self, *, batch_tokens: int | None = None, seed: int = 0, epoch: int = 0) -> Iterator[Inputs]:
@@ -153,72 +225,8 @@ class Task(ABC):
         loss, _ = token_loss(inputs, inputs["labels"])
         return {"token": loss}
 
-    def roles(self, batch: Batch) -> dict[str, NDArray[np.str_]]:
-        """For each side, the role of each token, as an array [sequences, length].
-
-        The viewer knows prompt, target, padding; masked, replaced, kept; sentinel, mode; system, user, tool.
-        """
-        roles = {}
-        for name, side in batch.sides.items():
-            is_trained = side.arrays.get("labels", NO_LOSS) != NO_LOSS
-            roles[name] = np.where(side.real, np.where(is_trained, "target", "prompt"), "padding")
-        return roles
-
-    def guesses(self, batch: Batch) -> list[list[tuple[int, list[tuple[str, float]]]]] | None:
-        """For each sequence, the masked positions with the model's likeliest tokens, if any are masked."""
-        return None
-
-    def links(self, batch: Batch) -> dict[str, Ints]:
-        """For each side, a number from 1 for tokens of a sequence that belong together, and else 0."""
-        return {}
-
-    def dials(self) -> dict[str, dict[str, Dial]]:
-        """For each group of examples, the settings whose change can be previewed."""
-        return {}
-
-    def preview(self, changes: Mapping[str, Mapping[str, float]]) -> "Task":
-        """A task to look at, with some `dials` at other values. This one and its model stay as they are."""
-        raise NotImplementedError
-
-    def histograms(self, group: str) -> dict[str, Ints]:
-        """For a group that has `dials`, samples of lengths, by the name of what was measured."""
-        return {}
-
-    def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
-        """Every validation example once, the same at each call."""
-        return iter(())
-
-    def predict(self, rows: Sequence[int]) -> list[Output]:
-        """The model's outputs for the scored examples with these numbers, counted from 0."""
-        return []
-
-    def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
-        """The job's own scores for all the outputs."""
-        return {}
-
-    def tune_generation(self) -> Mapping[str, Any]:
-        """Choose how the trained model generates, and store that in `current_model`.
-
-        `train` calls this once when a run finishes, in every process, with the chosen weights in
-        `current_model`. What it leaves in `generation_config` and `config.seqlab` goes into the saved model
-        and is then undone in the task.
-
-        Returns:
-            The chosen settings and their scores, as JSON. They become `run.generation`.
-        """
-        return {}
-
-    @property
-    def tunes_generation(self) -> bool:
-        """Whether to call `tune_generation`. A run then keeps one more copy of the trained weights."""
-        return type(self).tune_generation is not Task.tune_generation
-
-    def match_run(self, description: Mapping[str, Any] | None) -> None:  # noqa: B027
+    def match_run(self, description: Mapping[str, Any] | None) -> None:
         """Before training: use an older default if the `description` of a stored run has it."""
-
-    def respond(self, text: str) -> str:
-        """The model's output for a text that the user types."""
-        raise InputError(f"{type(self).__name__} has no way to try the model on a typed text.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} with {type(self.current_model).__name__}\n{self.report}"

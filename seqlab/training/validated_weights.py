@@ -75,7 +75,7 @@ class ValidatedWeights:
 
     def add(self, step: int, model: nn.Module, outputs: Sequence[Mapping[str, Any]]) -> None:
         """Store the weights of the latest validation, and delete unneeded ones. All processes call this."""
-        is_first, weights = processes().is_main_process, {}
+        is_first, weights = processes().is_main_process, dict[str, torch.Tensor]()
         with in_lockstep():
             for name, tensor in changing_tensors(model).items():
                 gathered = whole(tensor)

@@ -66,7 +66,7 @@ def count_links(new: Sentences, known: Sentences) -> Links:
         shares = probabilities[pair_of] * prior
         counts = np.bincount(pair_of, shares / np.bincount(own, shares)[own])
         probabilities = counts / (np.bincount(known_tokens, counts)[known_tokens] + _SMOOTHING)
-    return Links(new_tokens, known_tokens, counts)
+    return Links(new_tokens, known_tokens, counts.astype(np.float64))
 
 # %% ../../nbs/vocab/alignment.ipynb #d2380366
 _MOST_LINKS, _LONGEST, _CHUNK = 12_000_000, 256, 1000
@@ -100,9 +100,8 @@ def _move_to_translations(table: torch.Tensor, links: Links) -> None:
     """Change the embeddings of `links.new` in `table` [tokens, width]."""
     (new, own), (known, other) = (np.unique(ids, return_inverse=True) for ids in (links.new, links.known))
     weights = links.counts**2 / np.bincount(own, links.counts**2)[own]
-    mixing = torch.sparse_coo_tensor(
-        np.stack([own, other]), weights, dtype=torch.float32, check_invariants=True
-    )
+    places, values = torch.from_numpy(np.stack([own, other])), torch.from_numpy(weights).float()
+    mixing = torch.sparse_coo_tensor(places, values, check_invariants=True)  # [new tokens, known tokens]
     centre = table.mean(dim=0).float().cpu()
     translations, earlier = (table[ids].float().cpu() - centre for ids in (known, new))
     lengths = mixing @ translations.norm(dim=1, keepdim=True)  # [new tokens, 1]
@@ -124,7 +123,8 @@ def align_embeddings(
         return
     links = count_links(*zip(*usable, strict=True))
     is_useful = np.isin(links.new, list(new_ids)) & ~np.isin(links.known, [*new_ids, *special])
-    links = Links(*(each[is_useful & (links.counts > _LEAST_COUNT)] for each in links))
+    kept = is_useful & (links.counts > _LEAST_COUNT)
+    links = Links(links.new[kept], links.known[kept], links.counts[kept])
     if number := len(np.unique(links.new)):
         for table, axis in token_tensors(model):
             if axis == 0:  # not a bias

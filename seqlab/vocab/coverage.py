@@ -173,7 +173,7 @@ def _cost_of_bytes(tokenizer: Any, tokens_per_word: float, *, is_lossless: bool)
         "word, and English needs about 1.3. If yours needs far more, learn new subwords with subwords=."
     )
 
-
+# %% ../../nbs/vocab/coverage.ipynb #00784052
 def coverage(
     tokenizer: TokenizerSource,
     texts: Iterable[Any],

@@ -86,7 +86,7 @@ class _BpeSampler:
 def _subword_model(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     """The "model" entry of the tokenizer's `tokenizer.json`, which must be Unigram or BPE."""
     if isinstance(tokenizer, MarianTokenizer) and not tokenizer.separate_vocabs:
-        backend = marian_backend(tokenizer)
+        backend: Any = marian_backend(tokenizer)
     else:
         fast = generic_m2m100(tokenizer) if isinstance(tokenizer, M2M100Tokenizer) else tokenizer
         backend = fast.backend_tokenizer if fast.is_fast else None

@@ -13,7 +13,7 @@ from copy import deepcopy
 from heapq import nlargest
 from itertools import islice
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 from tokenizers import Tokenizer
 from transformers import M2M100Tokenizer, MarianTokenizer, PreTrainedTokenizerBase
@@ -59,7 +59,8 @@ def _split(backend: Tokenizer, word: str) -> tuple[str, ...]:
 # %% ../../nbs/vocab/subwords.ipynb #00bf0ce7
 _SCORE = -14.0
 _OFFERED = 3
-AUTO, LEAST_USES, MOST_AUTOMATIC = "auto", 20, 8000
+AUTO: Final = "auto"
+LEAST_USES, MOST_AUTOMATIC = 20, 8000
 SubwordCount: TypeAlias = int | Literal["auto"]
 
 

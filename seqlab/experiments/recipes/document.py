@@ -124,7 +124,7 @@ class Recipe:
         line = next(filter(None, known), None)
         return InputError(f"{self.path}{f', line {line}' if line else ''}: {problem}")
 
-
+# %% ../../../nbs/experiments/recipes/document.ipynb #30112924
 _SHIPPED = Path(str(files("seqlab.experiments.recipes")))
 
 

@@ -128,8 +128,44 @@ def continue_text(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, te
     known = [index for index in generated if index < len(tokenizer)]
     return f"{text}[{tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)}]"
 
+# %% ../../../nbs/tasks/causal_lm/task.ipynb #beb7ced3
+class _Documents(DecoderTask):
+    """The part of the task that cuts documents into windows, and gives their batches."""
+
+    _width: int
+    _across: bool
+    _boundaries: Boundaries
+    _planner: Planner
+
+    def _read(self, splits: Splits) -> None:
+        train, valid, notes = tokenize_splits(splits, self.tokenizer, AddressBook(), keep_whitespace=True)
+        options: dict[str, Any] = {"max_length": self._width, "across": self._across}
+        options["vocabulary"] = min(len(self.tokenizer), len(self.model.get_input_embeddings().weight))
+        self._train = Windows(train, "training", self._boundaries, **options)
+        self._valid = Windows(valid, "validation", self._boundaries, **options) if valid else None
+        self.report = self._train.report
+        self.report.notes += notes
+        self.report.valid = self._valid.report if self._valid else None
+
+    @cached_property
+    def validation_characters(self) -> int | None:  # type: ignore[override]
+        """Counted by document, as a window can end in the middle of a character."""
+        return self._valid.characters(self.tokenizer) if self._valid else None
+
+    def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
+        return len(self._planner.plan(batch_tokens, seed, epoch))
+
+    def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
+        plan = self._planner.plan(batch_tokens, seed, epoch)
+        return (self._train.batch(plan[update], packed=self._packs) for update in range(start, len(plan)))
+
+    def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
+        if self._valid is None:
+            return iter(())
+        return Planner(self._valid, max_length=self._width, packed=self._packs).by_corpus(batch_tokens)
+
 # %% ../../../nbs/tasks/causal_lm/task.ipynb #9bc74df8
-class CausalLM(DecoderTask):
+class CausalLM(_Documents):
     """Pretraining of a decoder-only model: it learns to predict each token from the tokens before it.
 
     Every token is predicted exactly once, as a long document continues in the next window. Line breaks and
@@ -206,33 +242,6 @@ class CausalLM(DecoderTask):
         self._store_usage("causal-lm", {"max_length": self._width}, _stopping(self.model, self._boundaries))
         self.report.announce()
         self._defer(model)
-
-    def _read(self, splits: Splits) -> None:
-        train, valid, notes = tokenize_splits(splits, self.tokenizer, AddressBook(), keep_whitespace=True)
-        options: dict[str, Any] = {"max_length": self._width, "across": self._across}
-        options["vocabulary"] = min(len(self.tokenizer), len(self.model.get_input_embeddings().weight))
-        self._train = Windows(train, "training", self._boundaries, **options)
-        self._valid = Windows(valid, "validation", self._boundaries, **options) if valid else None
-        self.report = self._train.report
-        self.report.notes += notes
-        self.report.valid = self._valid.report if self._valid else None
-
-    @cached_property
-    def validation_characters(self) -> int | None:  # type: ignore[override]
-        """Counted by document, as a window can end in the middle of a character."""
-        return self._valid.characters(self.tokenizer) if self._valid else None
-
-    def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
-        return len(self._planner.plan(batch_tokens, seed, epoch))
-
-    def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
-        plan = self._planner.plan(batch_tokens, seed, epoch)
-        return (self._train.batch(plan[update], packed=self._packs) for update in range(start, len(plan)))
-
-    def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
-        if self._valid is None:
-            return iter(())
-        return Planner(self._valid, max_length=self._width, packed=self._packs).by_corpus(batch_tokens)
 
     def respond(self, text: str) -> str:
         """Continue `text`, and return it with the model's words in brackets at the end."""

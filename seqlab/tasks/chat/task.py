@@ -112,14 +112,118 @@ def _template_notes(chat: ChatFormat) -> Iterator[str]:
             "Fix the date in template_options=, as in {'date_string': '1 Jan 2026'} for Llama."
         )
 
-# %% ../../../nbs/tasks/chat/task.ipynb #6909c62e
+# %% ../../../nbs/tasks/chat/task.ipynb #961fd32d
 _DEFAULT_LENGTH = 2048
-_HIGHEST_LR = 1e-4  # small models have large weights, and would get a learning rate at which they forget
+
+
+class _Conversations(DecoderTask):
+    """The part of the task that formats conversations, and gives their batches."""
+
+    _generation: dict[str, Any]
+    _loss: str
+    _too_long: str
+
+    def _set_format(
+        self, stock: Any, template: str | None, options: Mapping[str, Any] | None, max_length: int | None
+    ) -> list[str]:
+        """Set the chat format and the length limit, and return the tokens that the template added."""
+        most = position_limit(self.model.config.get_text_config(), "target")
+        trained = trained_usage(self.model.config, "chat")
+        usual = trained.get("max_length", _DEFAULT_LENGTH)
+        self._width = length_limit("max_length", max_length, most, usual, least=2)
+        if options is None and template is None:
+            options = trained.get("template_options")
+        tokenizer, added = _with_template(self.model, stock, template)
+        self._chat = ChatFormat(self.model, tokenizer, options or {})
+        settings_for(self.model, self._chat, self._generation)  # refuses a wrong option early
+        return added
+
+    def _read(self, train: Dataset, valid: Dataset | None, **options: Any) -> None:
+        options |= {"loss": self._loss, "max_length": self._width, "too_long": self._too_long}
+        self._train = ChatExamples(train, self._chat, "training", **options)
+        self._valid = None if valid is None else ChatExamples(valid, self._chat, "validation", **options)
+        self.report = self._train.report
+        self.report.valid = self._valid.report if self._valid else None
+
+    def _plan(self, examples: ChatExamples, batch_tokens: int, seed: int, epoch: int) -> PackedPlan:
+        options = {"width": self._width, "batch_tokens": batch_tokens, "seed": seed, "epoch": epoch}
+        return plan_sequences(examples.lengths, packed=self._packs, **options)
+
+    def _batches(self, examples: ChatExamples, plan: PackedPlan, start: int = 0) -> Iterator[Batch]:
+        return (examples.batch(plan[update], packed=self._packs) for update in range(start, len(plan)))
+
+    def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
+        return len(self._plan(self._train, batch_tokens, seed, epoch))
+
+    def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
+        return self._batches(self._train, self._plan(self._train, batch_tokens, seed, epoch), start)
+
+    def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
+        if self._valid is None:
+            return iter(())
+        return self._batches(self._valid, self._plan(self._valid, batch_tokens, 0, 0))
+
+    def roles(self, batch: Batch) -> dict[str, NDArray[np.str_]]:
+        side = batch.sides["text"]
+        return {"text": np.where(side.real, ROLE_NAMES[side.notes["roles"]], "padding")}
+
+# %% ../../../nbs/tasks/chat/task.ipynb #9be41a43
 _SAMPLE_TOKENS = 64
 _FEW_SAMPLES = 50
 
 
-class Chat(DecoderTask):
+class _Replies(_Conversations):
+    """The part of the task that generates answers, and scores them."""
+
+    def _choose_samples(
+        self, valid: Dataset | None, most: int | None, best_by: str | OwnMetric | None
+    ) -> None:
+        """Choose the validation answers to generate, and the metric that picks the best model."""
+        self._every_answer: list[Sample] = []
+        self._last_answers: list[Sample] = []
+        whole = self._valid.numbers[self._valid.lengths < self._width] if self._valid else np.arange(0)
+        chosen = np.sort(np.random.default_rng(0).permutation(whole)[:most])
+        for conversation in conversations_in(valid.select(chosen)) if valid and len(chosen) else ():
+            self._every_answer += answer_samples(conversation, self._chat)
+            self._last_answers += answer_samples(conversation, self._chat, last_only=True)
+        self.match_run(None)
+        choose_best_by(self, best_by)
+        if self.best_by_metric and self.scored_rows < _FEW_SAMPLES and len(chosen) < len(whole):
+            self.report.notes.append(
+                f"{self.best_by} chooses the best model from only {counted(self.scored_rows, 'answer')}, "
+                "so the choice is noisy. Raise scored_rows."
+            )
+
+    def match_run(self, description: Mapping[str, Any] | None) -> None:
+        self._is_older_run = description is not None and "scored answers" not in description
+        self._samples = self._last_answers if self._is_older_run else self._every_answer
+        self.scored_rows = len(self._samples)
+
+    def predict(self, rows: Sequence[int]) -> list[Output]:
+        chosen = [self._samples[row] for row in rows]
+        options: dict[str, Any] = {"max_new_tokens": _SAMPLE_TOKENS} | self._generation
+        prompts = {number: sample.prompt for number, sample in enumerate(chosen, 1)}
+        replies = generate_replies(self.current_model, self._chat, prompts, options).values()
+        return [
+            sample.output._replace(prediction=text, hit_limit=hit_limit)
+            for sample, (text, hit_limit) in zip(chosen, replies, strict=True)
+        ]
+
+    def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
+        if self._is_older_run:
+            return {}
+        return rouge([each.prediction for each in outputs], [each.references for each in outputs])
+
+    def respond(self, text: str) -> str:
+        """Return the model's reply to `text`, which is one message from the user."""
+        self.activate()
+        return reply_to(self.current_model, self._chat, [text], {})[0]
+
+# %% ../../../nbs/tasks/chat/task.ipynb #6909c62e
+_HIGHEST_LR = 1e-4  # small models have large weights, and would get a learning rate at which they forget
+
+
+class Chat(_Replies):
     """Instruction tuning: a decoder-only model learns to give the answers in conversations.
 
     For a model that seqlab has trained, the template, its options and `max_length` default to those of
@@ -217,94 +321,6 @@ class Chat(DecoderTask):
     def default_lr(self) -> float:  # type: ignore[override]
         """It depends on the size of the weights, which are read only when a run needs this."""
         return min(_HIGHEST_LR, default_lr(self.current_model))
-
-    def _set_format(
-        self, stock: Any, template: str | None, options: Mapping[str, Any] | None, max_length: int | None
-    ) -> list[str]:
-        """Set the chat format and the length limit, and return the tokens that the template added."""
-        most = position_limit(self.model.config.get_text_config(), "target")
-        trained = trained_usage(self.model.config, "chat")
-        usual = trained.get("max_length", _DEFAULT_LENGTH)
-        self._width = length_limit("max_length", max_length, most, usual, least=2)
-        if options is None and template is None:
-            options = trained.get("template_options")
-        tokenizer, added = _with_template(self.model, stock, template)
-        self._chat = ChatFormat(self.model, tokenizer, options or {})
-        settings_for(self.model, self._chat, self._generation)  # refuses a wrong option early
-        return added
-
-    def _read(self, train: Dataset, valid: Dataset | None, **options: Any) -> None:
-        options |= {"loss": self._loss, "max_length": self._width, "too_long": self._too_long}
-        self._train = ChatExamples(train, self._chat, "training", **options)
-        self._valid = None if valid is None else ChatExamples(valid, self._chat, "validation", **options)
-        self.report = self._train.report
-        self.report.valid = self._valid.report if self._valid else None
-
-    def _choose_samples(
-        self, valid: Dataset | None, most: int | None, best_by: str | OwnMetric | None
-    ) -> None:
-        """Choose the validation answers to generate, and the metric that picks the best model."""
-        self._every_answer: list[Sample] = []
-        self._last_answers: list[Sample] = []
-        whole = self._valid.numbers[self._valid.lengths < self._width] if self._valid else np.arange(0)
-        chosen = np.sort(np.random.default_rng(0).permutation(whole)[:most])
-        for conversation in conversations_in(valid.select(chosen)) if valid and len(chosen) else ():
-            self._every_answer += answer_samples(conversation, self._chat)
-            self._last_answers += answer_samples(conversation, self._chat, last_only=True)
-        self.match_run(None)
-        choose_best_by(self, best_by)
-        if self.best_by_metric and self.scored_rows < _FEW_SAMPLES and len(chosen) < len(whole):
-            self.report.notes.append(
-                f"{self.best_by} chooses the best model from only {counted(self.scored_rows, 'answer')}, "
-                "so the choice is noisy. Raise scored_rows."
-            )
-
-    def match_run(self, description: Mapping[str, Any] | None) -> None:
-        self._is_older_run = description is not None and "scored answers" not in description
-        self._samples = self._last_answers if self._is_older_run else self._every_answer
-        self.scored_rows = len(self._samples)
-
-    def _plan(self, examples: ChatExamples, batch_tokens: int, seed: int, epoch: int) -> PackedPlan:
-        options = {"width": self._width, "batch_tokens": batch_tokens, "seed": seed, "epoch": epoch}
-        return plan_sequences(examples.lengths, packed=self._packs, **options)
-
-    def _batches(self, examples: ChatExamples, plan: PackedPlan, start: int = 0) -> Iterator[Batch]:
-        return (examples.batch(plan[update], packed=self._packs) for update in range(start, len(plan)))
-
-    def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
-        return len(self._plan(self._train, batch_tokens, seed, epoch))
-
-    def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
-        return self._batches(self._train, self._plan(self._train, batch_tokens, seed, epoch), start)
-
-    def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
-        if self._valid is None:
-            return iter(())
-        return self._batches(self._valid, self._plan(self._valid, batch_tokens, 0, 0))
-
-    def roles(self, batch: Batch) -> dict[str, NDArray[np.str_]]:
-        side = batch.sides["text"]
-        return {"text": np.where(side.real, ROLE_NAMES[side.notes["roles"]], "padding")}
-
-    def predict(self, rows: Sequence[int]) -> list[Output]:
-        chosen = [self._samples[row] for row in rows]
-        options: dict[str, Any] = {"max_new_tokens": _SAMPLE_TOKENS} | self._generation
-        prompts = {number: sample.prompt for number, sample in enumerate(chosen, 1)}
-        replies = generate_replies(self.current_model, self._chat, prompts, options).values()
-        return [
-            sample.output._replace(prediction=text, hit_limit=hit_limit)
-            for sample, (text, hit_limit) in zip(chosen, replies, strict=True)
-        ]
-
-    def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
-        if self._is_older_run:
-            return {}
-        return rouge([each.prediction for each in outputs], [each.references for each in outputs])
-
-    def respond(self, text: str) -> str:
-        """Return the model's reply to `text`, which is one message from the user."""
-        self.activate()
-        return reply_to(self.current_model, self._chat, [text], {})[0]
 
     def describe(self) -> dict[str, Any]:
         return {

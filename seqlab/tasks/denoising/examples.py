@@ -19,24 +19,12 @@ from ...objectives.corruption import Corruption, Padded
 from ...objectives.windows import cut_windows
 from ..pretraining.sources import Part, usable_parts
 
-# %% ../../../nbs/tasks/denoising/examples.ipynb #86edef34
+# %% ../../../nbs/tasks/denoising/examples.ipynb #5649980d
 _PART, _START, _LENGTH, _KIND, _LINE = range(5)
-_BLOCK_TOKENS = 2**16
-_NGRAM_BLOCK_TOKENS = 2**19  # n-grams take hundreds of steps, however few the examples
 
 
-class Block(NamedTuple):
-    """The examples of some consecutive updates, which begin at `edges`."""
-
-    sides: list[tuple[Padded, Padded]]
-    edges: list[int]
-    runs: Ints
-    kinds: Ints
-    lines: Ints
-
-
-class WindowExamples:
-    """The windows of some `parts`, which may run `across` the ends of documents."""
+class _WindowPlanner:
+    """Plans the windows of some `parts`."""
 
     def __init__(self, parts: Sequence[Part], role: str, *, across: bool, vocabulary: int) -> None:
         self._across, self._vocabulary = across, vocabulary
@@ -96,6 +84,24 @@ class WindowExamples:
             return table[order], budget_edges(sizes.sum(axis=1)[order], batch_tokens)
         updates = plan_epoch(sizes, batch_tokens=batch_tokens, seed=seed, epoch=epoch)
         return table[np.concatenate(updates)], [0, *np.cumsum([len(rows) for rows in updates]).tolist()]
+
+# %% ../../../nbs/tasks/denoising/examples.ipynb #86edef34
+_BLOCK_TOKENS = 2**16
+_NGRAM_BLOCK_TOKENS = 2**19  # n-grams take hundreds of steps, however few the examples
+
+
+class Block(NamedTuple):
+    """The examples of some consecutive updates, which begin at `edges`."""
+
+    sides: list[tuple[Padded, Padded]]
+    edges: list[int]
+    runs: Ints
+    kinds: Ints
+    lines: Ints
+
+
+class WindowExamples(_WindowPlanner):
+    """The windows of some `parts`, which may run `across` the ends of documents."""
 
     def _text(self, table: Ints) -> Ints:
         files = [part.file for part in self.parts]

@@ -26,10 +26,11 @@ from ...inference.inputs import source_side
 from ...inference.loading import load_encoder_decoder
 from ...models.loading import Loading, ModelSource, TokenizerSource
 from ...models.precision import Dtype
-from ...objectives.denoisers import HIGHEST_RATE, Fit, Mixture, choose_denoisers
+from ...objectives.denoisers import HIGHEST_RATE, Denoiser, Fit, Mixture, choose_denoisers
 from .examples import WindowExamples
 from .filling import fill_gaps
 from seqlab.tasks.denoising.models import (
+    Limits,
     check_model,
     corruption_for,
     fit_mixture,
@@ -50,12 +51,143 @@ from ...vocab.languages import decoder_inputs
 from ...vocab.sentinels import has_byte_sentinels, with_markers
 from ...vocab.subwords import SubwordCount
 
-# %% ../../../nbs/tasks/denoising/task.ipynb #a093e271
+# %% ../../../nbs/tasks/denoising/task.ipynb #6a5a3c4f
 _SAMPLE_TOKENS = 2**16
+
+
+class _Noise(LazyTask):
+    """The part of the task that reads the corpora, and prepares the denoisers."""
+
+    denoisers: tuple[Denoiser, ...]
+    _limits: Limits
+    _across: bool
+    _named_sentinels = False
+
+    def _read(self, splits: Splits) -> None:
+        """Tokenize and split the corpora, and start the report."""
+        self._book = AddressBook()
+        train, valid, notes = tokenize_splits(splits, self.tokenizer, self._book)
+        reading: dict[str, Any] = {"across": self._across, "vocabulary": len(self.tokenizer)}
+        self._train = WindowExamples(train, "training", **reading)
+        self._valid = WindowExamples(valid, "validation", **reading) if valid else None
+        self.report = self._train.report
+        self.report.notes += notes
+        self.report.valid = self._valid.report if self._valid else None
+
+    def _measure_noise(self, fits: Sequence[Fit]) -> None:
+        """Prepare the denoisers, and measure a sample of their examples."""
+        self._corruption = corruption_for(
+            self.denoisers, fits, self._limits, self.tokenizer, named_sentinels=self._named_sentinels
+        )
+        budget = _SAMPLE_TOKENS if self._across else self._limits.source  # an update is sorted by length
+        blocks = [block for _, block in islice(self._train.blocks(self._corruption, budget, 0, 0), 2)]
+        self.report.lengths = {
+            name: np.concatenate([sides[number].lengths for block in blocks for sides in block.sides])
+            for number, name in enumerate(["input", "target"])
+        }
+        longest = max(fit.target for fit in fits) + self._corruption.frame.size
+        self.report.limits = {"input": self._limits.source, "target": longest}
+        kinds, self._samples = np.concatenate([block.kinds for block in blocks]), {}
+        for kind, each in enumerate(self.denoisers):
+            spans = np.concatenate([block.runs[block.kinds == kind, 1::2].ravel() for block in blocks])
+            sides = {f"{name}s": lengths[kinds == kind] for name, lengths in self.report.lengths.items()}
+            self._samples[each.label] = {"spans": spans[spans > 0], **sides}
+
+    def _suffix_notes(self) -> Iterator[str]:
+        for each, window in zip(self.denoisers, self._corruption.windows.tolist(), strict=True):
+            wanted = min(1, 2 * each.rate) * (window - 1)
+            if each.is_prefix and self._corruption.longest_suffix < 0.95 * wanted:
+                yield f"The target limit keeps {each.label} below its rate, {each.rate:g}. No text is lost."
+
+    def match_run(self, description: Mapping[str, Any] | None) -> None:
+        # The first release took ByT5's sentinels by their names, and its runs have no such entry.
+        named = description is not None and "sentinels" not in description
+        if has_byte_sentinels(self.tokenizer) and named != self._named_sentinels:
+            self._named_sentinels = named
+            self._measure_noise(fit_mixture(self.denoisers, self._limits, self._corruption.frame))
+
+# %% ../../../nbs/tasks/denoising/task.ipynb #f5e35fb2
+class _Batches(_Noise):
+    """The part of the task that gives batches."""
+
+    def _updates(
+        self, rows: WindowExamples, batch_tokens: int, seed: int, epoch: int, start: int
+    ) -> Iterator[Batch]:
+        labels = np.array([each.label for each in self.denoisers])
+        for first, block in rows.blocks(self._corruption, batch_tokens, seed, epoch, start):
+            groups, updates = labels[block.kinds], zip(block.sides, pairwise(block.edges), strict=True)
+            for (source, target), (begin, end) in islice(updates, max(0, start - first), None):
+                shifted = decoder_inputs(self.current_model, target.ids).astype(np.int64, copy=False)
+                arrays = {"labels": target.ids, "decoder_input_ids": shifted}
+                sides = {
+                    "input": source_side(self.current_model.config, *source),
+                    "target": Side(target.lengths, arrays),
+                }
+                yield Batch(sides, block.lines[begin:end], groups=groups[begin:end]).addressed(self._book)
+
+    def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
+        return len(self._train.plan(self._corruption, batch_tokens, seed, epoch)[1]) - 1
+
+    def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
+        return self._updates(self._train, batch_tokens, seed, epoch, start)
+
+    def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
+        # The noise is that of one fixed plan, so that runs with different budgets can be compared.
+        for batch in self._updates(self._valid, _SAMPLE_TOKENS, 0, 0, 0) if self._valid else ():
+            tokens = batch.sides["input"].lengths + batch.sides["target"].lengths
+            order = np.argsort(tokens, kind="stable")
+            yield from (
+                batch.take(order[a:b]) for a, b in pairwise(budget_edges(tokens[order], batch_tokens))
+            )
+
+# %% ../../../nbs/tasks/denoising/task.ipynb #2864fb3a
 _LONGEST_DIALLED_SPAN = 128
 
 
-class Denoising(LazyTask):
+class _Views(_Batches):
+    """The part of the task that `BatchViewer` uses."""
+
+    def roles(self, batch: Batch) -> dict[str, NDArray[np.str_]]:
+        roles = super().roles(batch)
+        for name, side in batch.sides.items():
+            cases = [~side.real, np.isin(side.ids, self._corruption.sentinels)]
+            roles[name] = np.select(cases, ["padding", "sentinel"], roles[name])
+        place = len(self._corruption.frame.leading)
+        with_modes = [each.label for each in self.denoisers if each.mode]
+        roles["input"][np.isin(np.asarray(batch.groups), with_modes), place] = "mode"
+        return roles
+
+    def links(self, batch: Batch) -> dict[str, Ints]:
+        source, target = (np.isin(side.ids, self._corruption.sentinels) for side in batch.sides.values())
+        text_ends = batch.sides["target"].lengths[:, None] - len(self._corruption.frame.trailing)
+        in_text = np.arange(target.shape[1]) < text_ends
+        return {"input": source * source.cumsum(axis=1), "target": in_text * target.cumsum(axis=1)}
+
+    def histograms(self, group: str) -> dict[str, Ints]:
+        return self._samples[group]
+
+    def dials(self) -> dict[str, dict[str, Dial]]:
+        dials = {}
+        for each in self.denoisers:
+            dials[each.label] = {"rate": Dial("Rate", each.rate, min(0.01, each.rate), HIGHEST_RATE, 0.01)}
+            if each.has_mean_span:
+                longest = each.max_span if each.is_ngram else max(_LONGEST_DIALLED_SPAN, each.span)
+                dials[each.label]["span"] = Dial("Span length", each.span, each.min_span, longest, 0.5)
+        return dials
+
+    def preview(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
+        other = copy(self)
+        other.denoisers = tuple(
+            replace(each, name=each.label, **changes.get(each.label, {})) for each in self.denoisers
+        )
+        fits = fit_mixture(other.denoisers, self._limits, self._corruption.frame)
+        other.tokenizer = with_markers(self.tokenizer, marker_names(other.denoisers, fits))
+        other.report = copy(self.report)
+        other._measure_noise(fits)
+        return other
+
+# %% ../../../nbs/tasks/denoising/task.ipynb #a093e271
+class Denoising(_Views):
     """Pretraining of an encoder-decoder with T5's span corruption, prefix-LM or UL2.
 
     Args:
@@ -93,8 +225,6 @@ class Denoising(LazyTask):
         denoisers: The `Denoiser`s in use.
         report: What became of each document.
     """
-
-    _named_sentinels = False
 
     @records_recipe("denoising", read_documents)
     def __init__(
@@ -163,7 +293,7 @@ class Denoising(LazyTask):
 
         added += self.tokenizer.convert_ids_to_tokens(list(range(size, len(self.tokenizer))))
         report_added(self.report, self.tokenizer, added)
-        self._settle(fits)
+        self._measure_noise(fits)
         self.report.notes += self._train.blend_notes(self._corruption) + list(self._suffix_notes())
         row_tokens = sum(int(lengths.mean()) for lengths in self.report.lengths.values())
         self.default_batch_tokens = default_batch_tokens(
@@ -172,121 +302,9 @@ class Denoising(LazyTask):
         self.report.announce()
         self._defer(model)
 
-    def _read(self, splits: Splits) -> None:
-        """Tokenize and split the corpora, and start the report."""
-        self._book = AddressBook()
-        train, valid, notes = tokenize_splits(splits, self.tokenizer, self._book)
-        reading: dict[str, Any] = {"across": self._across, "vocabulary": len(self.tokenizer)}
-        self._train = WindowExamples(train, "training", **reading)
-        self._valid = WindowExamples(valid, "validation", **reading) if valid else None
-        self.report = self._train.report
-        self.report.notes += notes
-        self.report.valid = self._valid.report if self._valid else None
-
-    def _settle(self, fits: Sequence[Fit]) -> None:
-        """Prepare the denoisers, and measure a sample of their examples."""
-        self._corruption = corruption_for(
-            self.denoisers, fits, self._limits, self.tokenizer, named_sentinels=self._named_sentinels
-        )
-        budget = _SAMPLE_TOKENS if self._across else self._limits.source  # an update is sorted by length
-        blocks = [block for _, block in islice(self._train.blocks(self._corruption, budget, 0, 0), 2)]
-        self.report.lengths = {
-            name: np.concatenate([sides[number].lengths for block in blocks for sides in block.sides])
-            for number, name in enumerate(["input", "target"])
-        }
-        longest = max(fit.target for fit in fits) + self._corruption.frame.size
-        self.report.limits = {"input": self._limits.source, "target": longest}
-        kinds, self._samples = np.concatenate([block.kinds for block in blocks]), {}
-        for kind, each in enumerate(self.denoisers):
-            spans = np.concatenate([block.runs[block.kinds == kind, 1::2].ravel() for block in blocks])
-            sides = {f"{name}s": lengths[kinds == kind] for name, lengths in self.report.lengths.items()}
-            self._samples[each.label] = {"spans": spans[spans > 0], **sides}
-
-    def _suffix_notes(self) -> Iterator[str]:
-        for each, window in zip(self.denoisers, self._corruption.windows.tolist(), strict=True):
-            wanted = min(1, 2 * each.rate) * (window - 1)
-            if each.is_prefix and self._corruption.longest_suffix < 0.95 * wanted:
-                yield f"The target limit keeps {each.label} below its rate, {each.rate:g}. No text is lost."
-
-    def _updates(
-        self, rows: WindowExamples, batch_tokens: int, seed: int, epoch: int, start: int
-    ) -> Iterator[Batch]:
-        labels = np.array([each.label for each in self.denoisers])
-        for first, block in rows.blocks(self._corruption, batch_tokens, seed, epoch, start):
-            groups, updates = labels[block.kinds], zip(block.sides, pairwise(block.edges), strict=True)
-            for (source, target), (begin, end) in islice(updates, max(0, start - first), None):
-                shifted = decoder_inputs(self.current_model, target.ids).astype(np.int64, copy=False)
-                arrays = {"labels": target.ids, "decoder_input_ids": shifted}
-                sides = {
-                    "input": source_side(self.current_model.config, *source),
-                    "target": Side(target.lengths, arrays),
-                }
-                yield Batch(sides, block.lines[begin:end], groups=groups[begin:end]).addressed(self._book)
-
-    def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
-        return len(self._train.plan(self._corruption, batch_tokens, seed, epoch)[1]) - 1
-
-    def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
-        return self._updates(self._train, batch_tokens, seed, epoch, start)
-
-    def validation_batches(self, *, batch_tokens: int) -> Iterator[Batch]:
-        # The noise is that of one fixed plan, so that runs with different budgets can be compared.
-        for batch in self._updates(self._valid, _SAMPLE_TOKENS, 0, 0, 0) if self._valid else ():
-            tokens = batch.sides["input"].lengths + batch.sides["target"].lengths
-            order = np.argsort(tokens, kind="stable")
-            yield from (
-                batch.take(order[a:b]) for a, b in pairwise(budget_edges(tokens[order], batch_tokens))
-            )
-
-    def roles(self, batch: Batch) -> dict[str, NDArray[np.str_]]:
-        roles = super().roles(batch)
-        for name, side in batch.sides.items():
-            cases = [~side.real, np.isin(side.ids, self._corruption.sentinels)]
-            roles[name] = np.select(cases, ["padding", "sentinel"], roles[name])
-        place = len(self._corruption.frame.leading)
-        with_modes = [each.label for each in self.denoisers if each.mode]
-        roles["input"][np.isin(np.asarray(batch.groups), with_modes), place] = "mode"
-        return roles
-
-    def links(self, batch: Batch) -> dict[str, Ints]:
-        source, target = (np.isin(side.ids, self._corruption.sentinels) for side in batch.sides.values())
-        text_ends = batch.sides["target"].lengths[:, None] - len(self._corruption.frame.trailing)
-        in_text = np.arange(target.shape[1]) < text_ends
-        return {"input": source * source.cumsum(axis=1), "target": in_text * target.cumsum(axis=1)}
-
-    def histograms(self, group: str) -> dict[str, Ints]:
-        return self._samples[group]
-
-    def dials(self) -> dict[str, dict[str, Dial]]:
-        dials = {}
-        for each in self.denoisers:
-            dials[each.label] = {"rate": Dial("Rate", each.rate, min(0.01, each.rate), HIGHEST_RATE, 0.01)}
-            if each.has_mean_span:
-                longest = each.max_span if each.is_ngram else max(_LONGEST_DIALLED_SPAN, each.span)
-                dials[each.label]["span"] = Dial("Span length", each.span, each.min_span, longest, 0.5)
-        return dials
-
-    def preview(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
-        other = copy(self)
-        other.denoisers = tuple(
-            replace(each, name=each.label, **changes.get(each.label, {})) for each in self.denoisers
-        )
-        fits = fit_mixture(other.denoisers, self._limits, self._corruption.frame)
-        other.tokenizer = with_markers(self.tokenizer, marker_names(other.denoisers, fits))
-        other.report = copy(self.report)
-        other._settle(fits)
-        return other
-
     def respond(self, text: str) -> str:
         """Return `text` with the model's words in each gap, written `___`. Without gaps, continue it."""
         return fill_gaps(self.current_model, self.tokenizer, self._corruption, text, self.report.limits)
-
-    def match_run(self, description: Mapping[str, Any] | None) -> None:
-        # The first release took ByT5's sentinels by their names, and its runs have no such entry.
-        named = description is not None and "sentinels" not in description
-        if has_byte_sentinels(self.tokenizer) and named != self._named_sentinels:
-            self._named_sentinels = named
-            self._settle(fit_mixture(self.denoisers, self._limits, self._corruption.frame))
 
     def describe(self) -> dict[str, Any]:
         uses_bytes = has_byte_sentinels(self.tokenizer) and not self._named_sentinels

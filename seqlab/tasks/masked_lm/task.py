@@ -30,7 +30,7 @@ from ...losses.cross_entropy import Loss, loss_from_logits
 from ...models.loading import Loading, ModelSource, TokenizerSource, load_tokenizer, tokenizer_of
 from ...models.precision import Dtype
 from ...objectives.masks import Masking
-from ...objectives.passages import Passages
+from ...objectives.passages import EncoderTokens, Passages
 from ...shards.layout import TOKENIZER, ShardFolder, is_shard_folder, open_folder
 from ...shards.tokenizing import encoder_tokens, vocabulary_pieces
 from seqlab.tasks.encoders import (
@@ -89,107 +89,19 @@ def _uses_next_sentence(
         return has_head and not singles and (bool(shards) or isinstance(model, PreTrainedModel))
     return asked
 
-# %% ../../../nbs/tasks/masked_lm/task.ipynb #e3add50f
+# %% ../../../nbs/tasks/masked_lm/task.ipynb #d3ac4e9e
 _DEFAULT_LENGTH = 512
-_GUESSES = 5
-_NEXT = "next_sentence_label"
 
 
-class MaskedLM(LazyTask):
-    """Masked language modelling, as for BERT: an encoder learns to predict hidden tokens.
+class _Corpora(LazyTask):
+    """The part of the task that loads the model, and reads the corpora."""
 
-    Args:
-        model: A Hub name, a folder, a loaded model (which is changed in place), or a config for new weights.
-        documents: Anything that `read_documents` reads, or a folder of shards.
-        valid: The validation corpus, in the same forms.
-        tokenizer: A name, a folder or a tokenizer; by default the model's, or the one stored with the shards.
-        extend: Whether to add the characters that the tokenizer lacks. Shards never extend it.
-        subwords: How many new subwords to learn from the training text.
-        trim: Whether to train a copy of the model without the tokens that the training text does not use.
-        max_length: The most tokens in an example; by default 512. A longer document becomes several.
-        mask_rate: The share of the tokens that are predicted.
-        mask_shares: The shares of those that are masked, replaced by a random token, and kept.
-        whole_words: Whether the subwords of a word are always chosen together.
-        static_masks: Whether each example keeps the same masks in all epochs.
-        next_sentence: Whether to train on pairs, with BERT's next-sentence loss. By default this is on for
-            shards of pairs, and for a model that was loaded with that head.
-        seed: The seed for new weights and static masks.
-        revision: The commit, branch or tag of a Hub model.
-        dtype: The type in which a named model is loaded; by default the checkpoint's own.
-        quantize: "4bit" holds the frozen weights in 4 bits. Train with `lora=` then.
-        trust_remote_code: Whether a Hub model's own code may run.
-
-    Attributes:
-        model: The model, with its newest weights.
-        tokenizer: Its tokenizer, with any added tokens.
-        report: What became of each document.
-    """
-
-    @records_recipe("masked-lm", read_documents)
-    def __init__(
-        self,
-        model: ModelSource | PreTrainedConfig,
-        documents: Source,
-        *,
-        valid: Source | None = None,
-        tokenizer: TokenizerSource | None = None,
-        extend: bool = True,
-        subwords: SubwordCount = 0,
-        trim: bool = False,
-        max_length: int | None = None,
-        mask_rate: float = 0.15,
-        mask_shares: tuple[float, float, float] = (0.8, 0.1, 0.1),
-        whole_words: bool = False,
-        static_masks: bool = False,
-        next_sentence: bool | None = None,
-        seed: int = 0,
-        revision: str | None = None,
-        dtype: Dtype = None,
-        quantize: str | None = None,
-        trust_remote_code: bool = False,
-    ) -> None:
-        loading = Loading(revision, dtype, quantize, trust_remote_code)
-        require_whole_number("seed", seed, least=0)
-        self._masking, self._static, self._seed = (
-            Masking(mask_rate, mask_shares, whole_words),
-            static_masks,
-            seed,
-        )
-        corpora = [_as_corpus(source) for source in ([documents] if valid is None else [documents, valid])]
-        shards, config = (
-            [each for each in corpora if isinstance(each, ShardFolder)],
-            encoder_config(model, loading),
-        )
-        self._next_sentence = _uses_next_sentence(next_sentence, model, config, shards)
-        if max_length is not None:
-            require_whole_number("max_length", max_length, least=5 if self._next_sentence else 3)
-        if tokenizer is None:
-            tokenizer = _own_tokenizer(config, shards, loading, is_new=config is model)
-        self.tokenizer = tokenizer_of(config.name_or_path, tokenizer, loading)
-        vocabulary = Vocabulary(extend, subwords, trim)
-        added = self._load(
-            model, vocabulary.for_tokenized() if shards else vocabulary, corpora, max_length, loading
-        )
-        self._tokens = encoder_tokens(self.tokenizer)
-        has_pairs = self._next_sentence or any(each.has_pairs for each in shards)
-        self._has_segments = has_pairs and getattr(config, "type_vocab_size", 1) > 1
-
-        self._book = AddressBook()
-        self._train = self._rows(corpora[0], max_length, seed if static_masks else None)
-        self.report, self._valid = self._train.report, None
-        if valid is not None:
-            is_text = not isinstance(corpora[1], ShardFolder)
-            self._valid = self._rows(corpora[1], self.report.limits["text"] if is_text else max_length, 0)
-            self.report.valid = self._valid.report
-        report_added(self.report, self.tokenizer, added)
-        if isinstance(corpora[0], ShardFolder):
-            self._check_shards(corpora[0])
-        elif extend and shards:
-            self.report.notes.append("The tokenizer is not extended, as the validation shards are tokenized.")
-        rows = self._train.rows
-        self.default_batch_tokens = default_batch_tokens(int(rows * self._train.mean_length), rows)
-        self.report.announce()
-        self._defer(model)
+    _masking: Masking
+    _tokens: EncoderTokens
+    _book: AddressBook
+    _next_sentence: bool
+    _static: bool
+    _seed: int
 
     def _load(
         self,
@@ -246,6 +158,17 @@ class MaskedLM(LazyTask):
         if shards.has_pairs and not self._next_sentence:
             self.report.notes.append("The shards hold pairs, but next-sentence prediction is not trained.")
 
+# %% ../../../nbs/tasks/masked_lm/task.ipynb #28d3bb86
+_NEXT = "next_sentence_label"
+
+
+class _Batches(_Corpora):
+    """The part of the task that gives masked batches and their losses."""
+
+    _train: DocumentExamples | ShardExamples
+    _valid: DocumentExamples | ShardExamples | None
+    _has_segments: bool
+
     def _batch(self, passages: Passages, random: np.random.Generator) -> Batch:
         rows = self._masking.apply(passages.frame(self._tokens), self._tokens, random)
         arrays = {"labels": np.asarray(rows.labels)} | (
@@ -288,6 +211,13 @@ class MaskedLM(LazyTask):
         cases = [~side.real, labels == NO_LOSS, side.ids == self._tokens.mask, side.ids == labels]
         return {"text": np.select(cases, ["padding", "prompt", "masked", "kept"], "replaced")}
 
+# %% ../../../nbs/tasks/masked_lm/task.ipynb #c2f53914
+_GUESSES = 5
+
+
+class _Guesses(_Batches):
+    """The part of the task that shows what the model predicts for a mask."""
+
     @torch.no_grad()
     def _likeliest(self, inputs: Inputs, positions: Ints) -> tuple[list[list[float]], list[list[int]]]:
         """For these `positions` of one sequence, the highest probabilities and their ids."""
@@ -329,6 +259,98 @@ class MaskedLM(LazyTask):
             next((index for index in row if self._tokens.is_text[index]), row[0]) for row in best
         ]
         return decode_texts(self.tokenizer, [ids])[0]
+
+# %% ../../../nbs/tasks/masked_lm/task.ipynb #e3add50f
+class MaskedLM(_Guesses):
+    """Masked language modelling, as for BERT: an encoder learns to predict hidden tokens.
+
+    Args:
+        model: A Hub name, a folder, a loaded model (which is changed in place), or a config for new weights.
+        documents: Anything that `read_documents` reads, or a folder of shards.
+        valid: The validation corpus, in the same forms.
+        tokenizer: A name, a folder or a tokenizer; by default the model's, or the one stored with the shards.
+        extend: Whether to add the characters that the tokenizer lacks. Shards never extend it.
+        subwords: How many new subwords to learn from the training text.
+        trim: Whether to train a copy of the model without the tokens that the training text does not use.
+        max_length: The most tokens in an example; by default 512. A longer document becomes several.
+        mask_rate: The share of the tokens that are predicted.
+        mask_shares: The shares of those that are masked, replaced by a random token, and kept.
+        whole_words: Whether the subwords of a word are always chosen together.
+        static_masks: Whether each example keeps the same masks in all epochs.
+        next_sentence: Whether to train on pairs, with BERT's next-sentence loss. By default this is on for
+            shards of pairs, and for a model that was loaded with that head.
+        seed: The seed for new weights and static masks.
+        revision: The commit, branch or tag of a Hub model.
+        dtype: The type in which a named model is loaded; by default the checkpoint's own.
+        quantize: "4bit" holds the frozen weights in 4 bits. Train with `lora=` then.
+        trust_remote_code: Whether a Hub model's own code may run.
+
+    Attributes:
+        model: The model, with its newest weights.
+        tokenizer: Its tokenizer, with any added tokens.
+        report: What became of each document.
+    """
+
+    @records_recipe("masked-lm", read_documents)
+    def __init__(
+        self,
+        model: ModelSource | PreTrainedConfig,
+        documents: Source,
+        *,
+        valid: Source | None = None,
+        tokenizer: TokenizerSource | None = None,
+        extend: bool = True,
+        subwords: SubwordCount = 0,
+        trim: bool = False,
+        max_length: int | None = None,
+        mask_rate: float = 0.15,
+        mask_shares: tuple[float, float, float] = (0.8, 0.1, 0.1),
+        whole_words: bool = False,
+        static_masks: bool = False,
+        next_sentence: bool | None = None,
+        seed: int = 0,
+        revision: str | None = None,
+        dtype: Dtype = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        loading = Loading(revision, dtype, quantize, trust_remote_code)
+        require_whole_number("seed", seed, least=0)
+        self._masking = Masking(mask_rate, mask_shares, whole_words)
+        self._static, self._seed = static_masks, seed
+        corpora = [_as_corpus(source) for source in ([documents] if valid is None else [documents, valid])]
+        shards = [each for each in corpora if isinstance(each, ShardFolder)]
+        config = encoder_config(model, loading)
+        self._next_sentence = _uses_next_sentence(next_sentence, model, config, shards)
+        if max_length is not None:
+            require_whole_number("max_length", max_length, least=5 if self._next_sentence else 3)
+        if tokenizer is None:
+            tokenizer = _own_tokenizer(config, shards, loading, is_new=config is model)
+        self.tokenizer = tokenizer_of(config.name_or_path, tokenizer, loading)
+        vocabulary = Vocabulary(extend, subwords, trim)
+        added = self._load(
+            model, vocabulary.for_tokenized() if shards else vocabulary, corpora, max_length, loading
+        )
+        self._tokens = encoder_tokens(self.tokenizer)
+        has_pairs = self._next_sentence or any(each.has_pairs for each in shards)
+        self._has_segments = has_pairs and getattr(config, "type_vocab_size", 1) > 1
+
+        self._book = AddressBook()
+        self._train = self._rows(corpora[0], max_length, seed if static_masks else None)
+        self.report, self._valid = self._train.report, None
+        if valid is not None:
+            is_text = not isinstance(corpora[1], ShardFolder)
+            self._valid = self._rows(corpora[1], self.report.limits["text"] if is_text else max_length, 0)
+            self.report.valid = self._valid.report
+        report_added(self.report, self.tokenizer, added)
+        if isinstance(corpora[0], ShardFolder):
+            self._check_shards(corpora[0])
+        elif extend and shards:
+            self.report.notes.append("The tokenizer is not extended, as the validation shards are tokenized.")
+        rows = self._train.rows
+        self.default_batch_tokens = default_batch_tokens(int(rows * self._train.mean_length), rows)
+        self.report.announce()
+        self._defer(model)
 
     def describe(self) -> dict[str, Any]:
         return {
