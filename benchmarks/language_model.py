@@ -183,5 +183,6 @@ if __name__ == "__main__":
     for each in [name for name in chosen.names if name != "report"]:
         found = measure(Study(chosen.data, chosen.models), each, chosen.scores)
         results = stored() | {each: stored().get(each, {}) | found}
+        chosen.results.parent.mkdir(exist_ok=True)
         chosen.results.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     report(stored())

@@ -88,11 +88,7 @@ def main(table: str, options: argparse.Namespace, results: Path, page: Path) -> 
         sys.exit(f"This device's table has no row {min(unknown)}. Choose from: {', '.join(rows)}.")
     for name in rows if options.rows is None else options.rows:
         lender = found.get(rows[name].peers_from)
-        runs = _measure(table, name, lender[SEQLAB][0]["scale"] if lender else 1, options)
-        machine = runs[SEQLAB][0]["machine"]
-        if stale := [key for key, row in found.items() if row[SEQLAB][0]["machine"] != machine]:
-            print(f"Dropping the rows of another machine or other versions: {', '.join(stale)}")
-        found = {key: row for key, row in found.items() if key not in stale} | {name: runs}
+        found[name] = _measure(table, name, lender[SEQLAB][0]["scale"] if lender else 1, options)
         lines = (f"{json.dumps(key)}: {json.dumps(found[key])}" for key in rows if key in found)
         results.mkdir(exist_ok=True)
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -102,7 +98,7 @@ def main(table: str, options: argparse.Namespace, results: Path, page: Path) -> 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA") or "../shared/data")
-    parser.add_argument("--rows", nargs="*", help="the rest stay, if they are this machine's")
+    parser.add_argument("--rows", nargs="*", help="the other rows keep their stored figures")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--all-sides", action="store_true", help="also time the peers with their defaults")
     parser.add_argument(

@@ -20,7 +20,8 @@ def _rows(table: str, found: dict[str, Runs]) -> Iterator[tuple[Row, Runs]]:
     for name, row in TABLES[table].items():
         if name in found and (row.peers_from or name) in found:
             runs = found[row.peers_from or name] | found[name]
-            if len({own[0]["scale"] for own in runs.values()}) == 1:  # borrowed peers may have had other data
+            # Borrowed peers may have had other data, or another machine.
+            if len({(own[0]["scale"], own[0]["machine"]) for own in runs.values()}) == 1:
                 yield row, runs
 
 
@@ -83,7 +84,7 @@ def _details(row: Row, runs: Runs) -> Iterator[dict[str, str]]:
             "Side": side + ", which fell back" * bool(first["fallbacks"]),
             "Whole call, s": f"{middle['seconds']:.1f}",
             "Start-up, s": f"{middle['start']:.1f}",
-            "Steady tokens a second": f"{middle['steady']:,.0f}",
+            "Steady tokens per second": f"{middle['steady']:,.0f}",
             "Saving, s": f"{middle['saving']:.1f}" if first["updates"] else "",
             "Peak GB": f"{middle['peak'] / 1e9:.1f}",
             "Share of GFLOP/s": f"{share:.0%} of {matmul / 1e9:,.0f}",
@@ -94,15 +95,14 @@ def _details(row: Row, runs: Runs) -> Iterator[dict[str, str]]:
 
 
 def tables(table: str, rows: list[tuple[Row, Runs]], *, with_aims: bool) -> str:
-    first = rows[0][1][SEQLAB]
-    runs = f"Medians of {len(first)} runs" if len(first) > 1 else "One run of each side"
-    return "\n".join(
-        [
-            _markdown([_ratios(table, *each, with_aims) for each in rows]),
-            f"Measured on {first[0]['machine']}. {runs}:\n",
-            _markdown([line for each in rows for line in _details(*each)]),
-        ]
-    )
+    """The ratios of all rows, and then the details of those that were measured in the same way."""
+    details: dict[str, list[dict[str, str]]] = {}
+    for row, runs in rows:
+        own = runs[SEQLAB]
+        repeats = f"Medians of {len(own)} runs" if len(own) > 1 else "One run of each side"
+        details.setdefault(f"Measured on {own[0]['machine']}. {repeats}:", []).extend(_details(row, runs))
+    ratios = _markdown([_ratios(table, *each, with_aims) for each in rows])
+    return "\n".join([ratios, *(f"{method}\n\n{_markdown(lines)}" for method, lines in details.items())])
 
 
 def _draw(rows: list[tuple[Row, Runs]], path: Path) -> None:

@@ -32,7 +32,7 @@ class Row:
 
 
 def _trimmed(row: Row, target: float, sides: tuple[str, ...]) -> Row:
-    title = "The same, trimmed: other mathematics"
+    title = "The same, with a trimmed vocabulary"
     return replace(
         row, title=title, target=target, job="nllb-trimmed", sides=sides, extra_sides=(), peers_from="nllb"
     )
