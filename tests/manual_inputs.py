@@ -87,7 +87,7 @@ def files():
         **dict.fromkeys(["references1.txt", "references2.txt"], found["test.yo"]),
         **dict.fromkeys(["prompts.txt", "documents.txt", "held_out.txt"], _lines(SENTENCES[:4])),
         **dict.fromkeys(["wiki.txt", "english.txt", "corpus/part1.txt"], _lines(texts)),
-        **dict.fromkeys(["bekwel.txt", "yoruba.txt"], found["train.yo"]),
+        **dict.fromkeys(["bekwel.txt", "yoruba.txt", "mono.yo"], found["train.yo"]),
     }
 
 

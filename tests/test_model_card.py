@@ -38,7 +38,15 @@ def test_the_card_has_data_settings_tokens_and_scores_and_users_text_stays_text(
         sl.train(translation(tiny_folder("t5"), pairs=pairs, **options), tmp_path, steps=2, lr=0.003)
     )
     assert (card.data.library_name, card.data.tags, card.data.license) == ("transformers", ["seqlab"], None)
-    for fact in ("kept 1 of 2 rows", "empty target", "lr: 0.003", "chrF++: ", "tgt_lang: de", "ɓ", prefix):
+    for fact in (
+        "kept 1 of 2 examples",
+        "empty target",
+        "lr: 0.003",
+        "chrF++: ",
+        "tgt_lang: de",
+        "ɓ",
+        prefix,
+    ):
         assert fact in card.text
     assert str(tiny_folder("t5")) not in card.content
     assert "<img" not in MarkdownIt().render(card.text)

@@ -55,7 +55,7 @@ def test_the_report_accounts_for_every_row(tiny_folder, capsys):
     assert (report.valid.read, report.valid.kept) == (2, 1)
     said = capsys.readouterr().err
     assert "ɓ" in said
-    assert "Truncated the source of 1 row to 12 tokens (line 4)" in said
+    assert "Truncated the source of 1 example to 12 tokens (line 4)" in said
     [batch] = task.batches()
     assert batch["input_ids"].shape == (3, 12)
     longest = batch["input_ids"][batch["attention_mask"].sum(dim=1).argmax()].tolist()

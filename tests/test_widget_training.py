@@ -89,7 +89,12 @@ def test_stop_and_resume_leave_the_run_as_train_makes_it(new_task, tmp_path, cap
 
     named(panel, "Resume").click()
     assert panel.wait().status == "finished"
-    for expected in ("Resuming from update 2 of 6", "Sample outputs at update 6", "tokens a second", "fp32"):
+    for expected in (
+        "Resuming from update 2 of 6",
+        "Sample outputs at update 6",
+        "tokens per second",
+        "fp32",
+    ):
         assert expected in shown(panel)
     assert capsys.readouterr() == ("", "")
     assert learned(panel.run) == learned(sl.train(task, tmp_path / "plain", **SMALL))

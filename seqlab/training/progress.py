@@ -27,7 +27,7 @@ def live_metrics(run: Run) -> dict[str, str]:
         seconds = sum(row["seconds"] for row in recent)
         left = seconds / len(recent) * (run.settings["steps"] - run.step)
         metrics["training loss"] = f"{recent[-1]['loss']:.3f}"
-        metrics["tokens a second"] = f"{sum(row['tokens'] for row in recent) / seconds:,.0f}"
+        metrics["tokens per second"] = f"{sum(row['tokens'] for row in recent) / seconds:,.0f}"
         metrics["time left"] = tqdm.format_interval(left)
     return metrics
 
@@ -42,7 +42,7 @@ class ProgressBar(Callback):
     def on_update(self, run: Run, row: dict[str, Any]) -> None:
         metrics = live_metrics(run)
         self._bar.set_postfix_str(
-            f"loss {metrics['training loss']}, {metrics['tokens a second']} tokens/s", False
+            f"loss {metrics['training loss']}, {metrics['tokens per second']} tokens/s", False
         )
         self._bar.update()
 
