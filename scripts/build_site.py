@@ -59,14 +59,20 @@ def described(name: str, thing: Any) -> str:
     return f"{form}\n{summary}\n" + (f"\n```text\n{details}\n```\n" if details else "")
 
 
+def own_members(thing: Any) -> dict[str, Any]:
+    """The members of a class, with those of the private bases that it was split into."""
+    kinds = [each for each in getattr(thing, "__mro__", ()) if each is thing or each.__name__[0] == "_"]
+    bases = [each for each in kinds if each.__module__ == thing.__module__]
+    return {name: value for each in reversed(bases) for name, value in vars(each).items()}
+
+
 def entry(package: ModuleType, name: str) -> str:
     thing, text = getattr(package, name), f"### {name}\n\n"
     if not (inspect.isfunction(thing) or inspect.isclass(thing)):
         return f"{text}A constant: see [Moving over](docs/moving-over.md).\n"
     chapter = thing.__module__.removeprefix("seqlab.").replace(".", "/")
     text += f"{described(name, thing)}\n[Its notebook](nbs/{chapter}.ipynb)\n"
-    members = vars(thing).items() if inspect.isclass(thing) else ()
-    for member, value in members:
+    for member, value in own_members(thing).items():
         if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)) and value.__doc__:
             text += f"\n#### {name}.{member}\n\n{described(member, value)}"
     return text

@@ -38,6 +38,7 @@ def test_the_saved_model_scores_what_the_chosen_decoding_scored(tuned):
     )
     assert sl.evaluate(tuned, PAIRS).scores["chrf"] == pytest.approx(chosen["chrf"])
     assert hf.GenerationConfig.from_pretrained(tuned.model_dir).max_length_ratio == chosen["max_length_ratio"]
+    assert "Only seqlab uses these options" in (tuned.model_dir / "README.md").read_text("utf-8")
     for trial in trials:
         options = {"no_repeat_ngram_size": None, "mbr": 0} | trial["options"]
         assert sl.evaluate(tuned, PAIRS, **options).scores["chrf"] == pytest.approx(trial["chrf"])

@@ -95,6 +95,13 @@ def _entries(values: Mapping[str, Any]) -> list[str]:
     return [f"{name}: {as_text(value)}" for name, value in values.items() if value not in (None, "", {}, [])]
 
 
+def _decoding_notes(model: PreTrainedModel) -> list[str]:
+    """The saved decoding options that plain transformers ignores."""
+    settings = getattr(model, "generation_config", None)
+    own = _entries({name: getattr(settings, name, None) for name in ("mbr", "max_length_ratio")})
+    return [*own, "Only seqlab uses these options. The code above may give other outputs."] if own else []
+
+
 def model_card(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -126,6 +133,7 @@ def model_card(
         [
             f"---\n{header.to_yaml()}\n---\n\n# {type(model).__name__}, trained by seqlab {__version__}\n",
             card_section("Use", [usage.snippet(keywords, tokenizer)] if usage else [], "python"),
+            card_section("Decoding", _decoding_notes(model)),
             card_section("Task", _entries(start | options)),
             card_section("Data", data),
             card_section("Scores", _entries({metric_label(name): value for name, value in metrics.items()})),

@@ -27,7 +27,15 @@ TokenLoss: TypeAlias = Callable[[Inputs, torch.Tensor], tuple[Loss, Any]]
 
 
 class Output(NamedTuple):
-    """What the model generated for one validation example."""
+    """What the model generated for one validation example.
+
+    Attributes:
+        line: The example's line in its file.
+        source: The text that the model read.
+        prediction: The text that it generated.
+        references: The right outputs.
+        hit_limit: Whether the prediction was cut at the length limit.
+    """
 
     line: int
     source: str
