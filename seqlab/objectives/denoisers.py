@@ -24,6 +24,32 @@ HIGHEST_RATE = 0.99
 _LONGEST_NGRAM = 4096
 
 
+def _check_values(denoiser: "Denoiser") -> None:
+    if not 0 < denoiser.rate <= HIGHEST_RATE:
+        raise InputError(
+            f"rate must be above 0 and at most {HIGHEST_RATE}, such as 0.15, not {denoiser.rate:g}."
+        )
+    if denoiser.span < 1:
+        raise InputError(f"span is a mean number of tokens, so it must be 1 or more, not {denoiser.span:g}.")
+    for option, text in {"mode": denoiser.mode, "name": denoiser.name}.items():
+        if text is not None and not (isinstance(text, str) and text.split() == [text]):
+            raise InputError(f"A denoiser's {option} must be text with no spaces, not {text!r}.")
+
+
+def _check_ngrams(denoiser: "Denoiser") -> None:
+    if not denoiser.is_ngram:
+        if denoiser.whole_words or denoiser.permutation or (denoiser.min_span, denoiser.max_span) != (1, 10):
+            raise InputError(
+                "whole_words, permutation, min_span and max_span are options of n-gram sampling, not of "
+                f'{denoiser.sampling!r}. Add sampling="geometric".'
+            )
+    elif not denoiser.min_span <= denoiser.max_span <= _LONGEST_NGRAM:
+        raise InputError(
+            f"max_span must be from min_span={denoiser.min_span} to {_LONGEST_NGRAM:,}, "
+            f"not {denoiser.max_span}."
+        )
+
+# %% ../../nbs/objectives/denoisers.ipynb #817ecdc9
 @dataclass(frozen=True, kw_only=True)
 class Denoiser:
     """One way to hide part of a text, for `Denoising`. A list of them is a mixture.
@@ -63,28 +89,8 @@ class Denoiser:
         for option in ("min_span", "max_span"):
             require_whole_number(option, getattr(self, option))
             object.__setattr__(self, option, int(getattr(self, option)))
-        if not 0 < self.rate <= HIGHEST_RATE:
-            raise InputError(
-                f"rate must be above 0 and at most {HIGHEST_RATE}, such as 0.15, not {self.rate:g}."
-            )
-        if self.span < 1:
-            raise InputError(f"span is a mean number of tokens, so it must be 1 or more, not {self.span:g}.")
-        for option, text in {"mode": self.mode, "name": self.name}.items():
-            if text is not None and not (isinstance(text, str) and text.split() == [text]):
-                raise InputError(f"A denoiser's {option} must be text with no spaces, not {text!r}.")
-        self._check_ngrams()
-
-    def _check_ngrams(self) -> None:
-        if not self.is_ngram:
-            if self.whole_words or self.permutation or (self.min_span, self.max_span) != (1, 10):
-                raise InputError(
-                    "whole_words, permutation, min_span and max_span are options of n-gram sampling, not of "
-                    f'{self.sampling!r}. Add sampling="geometric".'
-                )
-        elif not self.min_span <= self.max_span <= _LONGEST_NGRAM:
-            raise InputError(
-                f"max_span must be from min_span={self.min_span} to {_LONGEST_NGRAM:,}, not {self.max_span}."
-            )
+        _check_values(self)
+        _check_ngrams(self)
 
     @property
     def is_ngram(self) -> bool:

@@ -61,7 +61,7 @@ def _got_worse_notice(run: "Run", saved: Mapping[str, Any]) -> str | None:
     )
 
 # %% ../../nbs/runs/run.ipynb #00ea9fd9
-def _model_record(run: "Run") -> dict[str, Any]:
+def _model_record(run: "_SavedModel") -> dict[str, Any]:
     for _ in range(3):  # the folder may be replaced between finding it and reading it
         with suppress(FileNotFoundError, NotADirectoryError):
             return read_versioned(run.model_dir / MODEL_RECORD, FORMAT)
@@ -90,24 +90,8 @@ RECORD, HISTORY, VALIDATION = "run.json", "history.jsonl", "validation.jsonl"
 
 
 @dataclass(eq=False, repr=False)
-class Run:
-    """A training run, as `sl.train` and `sl.load_run` return it.
-
-    The trained model is in `model_dir`, and its scores are in `metrics`. `history`, `validation` and `plot()`
-    show how training went.
-
-    Attributes:
-        folder: The folder that holds everything the run has stored.
-        status: "finished", "early_stopped", "stopped", "failed", or "running" (also if it was killed).
-        settings: The training options that were used.
-        task_description: The task's options, and digests of its data.
-        best_by: The validation metric that chooses the saved model.
-        history_rows: `history` as a list of dicts, which grows during training.
-        validation_rows: `validation` as a list of dicts, which grows during training.
-        lower_is_better: Whether the lowest value of `best_by` is the best.
-        automatic: The settings that seqlab chose automatically, for the last device that was used.
-        estimate: What `sl.estimate` returned at the start of this call. It is not stored.
-    """
+class _Progress:
+    """The part of a run that is held in memory: its settings, and what each update and validation gave."""
 
     folder: Path
     status: str
@@ -135,6 +119,25 @@ class Run:
     def validation(self) -> pd.DataFrame:
         """A table with a row for each validation. Step 0 is the model before training."""
         return pd.DataFrame(self.validation_rows or {"step": [], "loss": []})
+
+    @property
+    def step(self) -> int:
+        """The number of finished updates."""
+        return self.history_rows[-1]["step"] if self.history_rows else 0
+
+    def merit(self, metrics: Mapping[str, Any]) -> tuple[float, float]:
+        """A sort key for one validation's `metrics`. Higher is better: by `best_by`, and then by loss."""
+        return _signed(metrics, self.best_by, bool(self.lower_is_better)), _signed(metrics, "loss", True)
+
+    def record(self) -> dict[str, Any]:
+        """The content of `run.json`."""
+        described = {"status": self.status, "settings": self.settings, "task": self.task_description}
+        ranking = {"best_by": self.best_by, "lower_is_better": self.lower_is_better}
+        return {"format": FORMAT, **described, **ranking, "automatic": self.automatic}
+
+# %% ../../nbs/runs/run.ipynb #2e057245
+class _SavedModel(_Progress):
+    """The part of a run that describes the model in its folder."""
 
     @property
     def model_dir(self) -> Path:
@@ -172,6 +175,26 @@ class Run:
         rows = [{"address": f"line {row['line']}"} | row for row in stored]  # older runs have only the line
         return pd.DataFrame(rows, columns=[*columns, "address"])
 
+# %% ../../nbs/runs/run.ipynb #6e55fc03
+class Run(_SavedModel):
+    """A training run, as `sl.train` and `sl.load_run` return it.
+
+    The trained model is in `model_dir`, and its scores are in `metrics`. `history`, `validation` and `plot()`
+    show how training went.
+
+    Attributes:
+        folder: The folder that holds everything the run has stored.
+        status: "finished", "early_stopped", "stopped", "failed", or "running" (also if it was killed).
+        settings: The training options that were used.
+        task_description: The task's options, and digests of its data.
+        best_by: The validation metric that chooses the saved model.
+        history_rows: `history` as a list of dicts, which grows during training.
+        validation_rows: `validation` as a list of dicts, which grows during training.
+        lower_is_better: Whether the lowest value of `best_by` is the best.
+        automatic: The settings that seqlab chose automatically, for the last device that was used.
+        estimate: What `sl.estimate` returned at the start of this call. It is not stored.
+    """
+
     def push_to_hub(
         self,
         repo_id: str,
@@ -204,25 +227,10 @@ class Run:
         return run_plot(self, self.settings["steps"], metric_label)
 
     @property
-    def step(self) -> int:
-        """The number of finished updates."""
-        return self.history_rows[-1]["step"] if self.history_rows else 0
-
-    def merit(self, metrics: Mapping[str, Any]) -> tuple[float, float]:
-        """A sort key for one validation's `metrics`. Higher is better: by `best_by`, and then by loss."""
-        return _signed(metrics, self.best_by, bool(self.lower_is_better)), _signed(metrics, "loss", True)
-
-    @property
     def notices(self) -> list[str]:
         """Warnings about the saved model, to read before you use it."""
         saved = self.metrics
         return list(filter(None, [_missing_best_notice(self, saved), _got_worse_notice(self, saved)]))
-
-    def record(self) -> dict[str, Any]:
-        """The content of `run.json`."""
-        described = {"status": self.status, "settings": self.settings, "task": self.task_description}
-        ranking = {"best_by": self.best_by, "lower_is_better": self.lower_is_better}
-        return {"format": FORMAT, **described, **ranking, "automatic": self.automatic}
 
     def __repr__(self) -> str:
         summary = ", ".join(f"{name} {as_text(value)}" for name, value in _summary(self).items())

@@ -122,8 +122,8 @@ def _models_own_loss(outputs: Any, labels: Tensor, smoothing: float) -> Loss:
     return loss._replace(total=total)
 
 # %% ../../nbs/training/objective.ipynb #a0bb6054
-class Objective(nn.Module):
-    """Maps a collated batch to the task's named losses. Labels are smoothed only in training.
+class _PreparedModel(nn.Module):
+    """Holds the task's model, and changes it for the passes of each layout.
 
     low_memory: whether the output layer is computed by `loss_from_hidden`.
     in_place: whether that adds directly to the layer's gradient.
@@ -179,6 +179,10 @@ class Objective(nn.Module):
                     self.model.get_output_embeddings().register_forward_pre_hook(self._capture)
                 )
             yield
+
+# %% ../../nbs/training/objective.ipynb #4a110918
+class Objective(_PreparedModel):
+    """Maps a collated batch to the task's named losses. Labels are smoothed only in training."""
 
     def forward(self, batch: Collated) -> dict[str, Loss]:
         device = batch.tensors[0].device

@@ -57,8 +57,8 @@ def explained(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}\nTo see the traceback, call the panel's wait() in a new cell."
 
 # %% ../../nbs/widgets/training_worker.ipynb #9038388d
-class Worker(Callback):
-    """Trains once, and calls each of its `listeners` whenever there is news."""
+class _Observer(Callback):
+    """Keeps the state of a run, and calls each of its `listeners` whenever there is news."""
 
     def __init__(self, task: Task, folder: Path, *, foreground: bool) -> None:
         self.task, self.folder, self.foreground = task, folder, foreground
@@ -71,6 +71,42 @@ class Worker(Callback):
         self.notices: list[str] = []
         self._actions: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
+
+    def _act(self) -> None:
+        while self._actions:
+            self._show(self._actions.popleft())
+
+    def _tell(self, phase: str) -> None:
+        self.phase = phase
+        for listener in self.listeners:
+            self._show(listener)
+
+    def _show(self, draw: Callable[[], object]) -> None:
+        try:
+            draw()
+        except Exception as error:  # a display must not end training
+            if (notice := f"Training continues, but the panel failed to draw: {error!r}") not in self.notices:
+                self.notices.append(notice)
+
+    def on_start(self, run: Run) -> None:
+        self.run = run
+        self._tell("training")
+
+    def on_update(self, run: Run, row: dict[str, Any]) -> None:
+        if self.trains_here:
+            self._act()
+        self._tell("training")
+
+    def on_validation_start(self, run: Run) -> None:
+        self._tell("validating")
+
+    def on_validation(self, run: Run, row: dict[str, Any], outputs: Sequence[Output]) -> None:
+        self.samples = row["step"], outputs
+        self.on_update(run, row)
+
+# %% ../../nbs/widgets/training_worker.ipynb #7a0d34f9
+class Worker(_Observer):
+    """Trains once, in the foreground or in a thread."""
 
     def launch(self, request: TrainConfig, progress: Progress | None) -> None:
         """Train. In the foreground this returns when training ends, and otherwise at once."""
@@ -118,35 +154,3 @@ class Worker(Callback):
                 self._tell("ended")
             finally:  # even if a second interrupt comes during the last drawing
                 self.ended.set()
-
-    def _act(self) -> None:
-        while self._actions:
-            self._show(self._actions.popleft())
-
-    def _tell(self, phase: str) -> None:
-        self.phase = phase
-        for listener in self.listeners:
-            self._show(listener)
-
-    def _show(self, draw: Callable[[], object]) -> None:
-        try:
-            draw()
-        except Exception as error:  # a display must not end training
-            if (notice := f"Training continues, but the panel failed to draw: {error!r}") not in self.notices:
-                self.notices.append(notice)
-
-    def on_start(self, run: Run) -> None:
-        self.run = run
-        self._tell("training")
-
-    def on_update(self, run: Run, row: dict[str, Any]) -> None:
-        if self.trains_here:
-            self._act()
-        self._tell("training")
-
-    def on_validation_start(self, run: Run) -> None:
-        self._tell("validating")
-
-    def on_validation(self, run: Run, row: dict[str, Any], outputs: Sequence[Output]) -> None:
-        self.samples = row["step"], outputs
-        self.on_update(run, row)
