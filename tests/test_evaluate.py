@@ -294,6 +294,19 @@ def test_a_comparison_matches_rows_by_text_and_keeps_test_sets_and_units_apart()
     assert in_order.breakdown().columns.tolist() == ["baseline", "ours"]
 
 
+def test_bits_of_a_model_that_cannot_spell_the_references_are_not_ranked(run, tiny_folder):
+    test, options = [(source, f"{target} ߒߞߏ") for source, target in PAIRS], {"max_new_tokens": 2}
+    untrained = sl.evaluate(tiny_folder("t5"), test, src_lang="en", tgt_lang="de", **options)
+    comparison = sl.compare({"untrained": untrained, "ours": sl.evaluate(run, test, **options)})
+    assert set(comparison.significance.metric) == {"chrf", "bleu"} and comparison.scores[BITS].nunique() == 2
+    assert not any("**" in row.split("|")[-2] for row in comparison.to_markdown().splitlines()[2:4])
+
+
+def test_the_weights_are_as_readable_as_the_other_files(run):
+    files = [*run.folder.rglob("*.safetensors"), run.model_dir / "config.json"]
+    assert len(files) > 2 and len({file.stat().st_mode for file in files}) == 1
+
+
 def test_names_stay_text_in_every_table(tmp_path):
     names = ["=1+1|<b>_a_", "[x]\\input{y} 50% & $z$\n#"]
     comparison = sl.compare(

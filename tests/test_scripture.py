@@ -205,6 +205,21 @@ class TestVersification:
         assert tuple(read(*projects)) == self.MAPPED
 
 
+def test_notices_are_about_the_chosen_books(books, capsys):
+    books[0].write_text(ENGLISH + "\\c 3\n\\p\n\\v 1 Untranslated.\n", "utf-8")
+    read(*books)
+    assert "merged 1 row" in (notices := capsys.readouterr().err) and "MAT 3:1" in notices
+    assert read(*books, books="MAT 2") == PAIRS[3:]
+    assert "merged" not in (notices := capsys.readouterr().err) and "MAT 3:1" not in notices
+
+
+@pytest.mark.parametrize("flag", ["--valid-books", "--valid-split"])
+def test_a_part_of_the_validation_data_needs_that_data(flag, books, tmp_path, capsys):
+    command = ["train", "translation", "--model", "none", "--src-lang", "en", "--tgt-lang", "sw", flag, "MAT"]
+    assert main([*command, "--train", *map(str, books), "--output-dir", str(tmp_path / "run")]) == 2
+    assert f"{flag} chooses a part of --valid" in capsys.readouterr().err
+
+
 def test_a_book_pairs_with_ebible(books, tmp_path):
     save(tmp_path / "vref.txt", "MAT 1:1\nMAT 1:2\nMAT 1:3\nMAT 1:4\nMAT 2:1\n")
     assert (
@@ -241,6 +256,11 @@ class TestDrafts:
         assert list(sl.read_documents(save(folder / "draft.SFM", text))["text"]) == [
             texts[i] for i in (2, 3, 5, 6, 7, 8)
         ]
+
+    def test_each_text_has_a_place_that_a_reader_can_find(self, books):
+        english, swahili = (Draft(str(book), usfm.USFM, "utf-8") for book in books)
+        assert english.places[:3] == ["MAT \\h", "MAT \\s before 1:1", "MAT 1:1"] and english.asides == 4
+        assert "MAT 1:3-4" in swahili.places
 
     def test_the_command_writes_a_book(self, books, tiny_folder, tmp_path):
         model, options = (

@@ -96,8 +96,10 @@ def input_texts(
 def new_file(path: Path) -> Iterator[TextIO]:
     """Open `path` for writing. It must not exist yet, and it appears only when the block ends."""
     partial = path.with_name(f"{path.name}.partial")
-    if path.exists() or not path.parent.is_dir():
-        raise InputError(f"Cannot write {path}. Give the name of a new file in a folder that exists.")
+    if path.exists():
+        raise InputError(f"Cannot write {path}, because it exists already. Give another name, or delete it.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}, because there is no folder {path.parent}. Make it first.")
     if partial.exists():
         raise InputError(f"{partial} holds the unfinished output of an earlier command. Move or delete it.")
     try:

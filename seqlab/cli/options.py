@@ -6,7 +6,8 @@
 __all__ = ['Commands', 'HUB_OR_FOLDER', 'TRAINED_MODEL', 'LOADING', 'VOCABULARY', 'FORMAT', 'SCRIPTURE', 'PAIRING', 'READING',
            'add_command', 'given', 'add_loading', 'add_device', 'add_vocabulary', 'add_new_model', 'add_languages',
            'add_num_beams', 'add_encoding', 'add_format', 'add_ignore', 'add_books', 'add_split', 'add_valid_split',
-           'valid_split', 'number_or_auto', 'name_or_position', 'add_pairing', 'add_reading', 'as_source']
+           'require_valid', 'valid_split', 'number_or_auto', 'name_or_position', 'add_pairing', 'add_reading',
+           'as_source']
 
 # %% ../../nbs/cli/options.ipynb #81ba39b5
 from argparse import SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..corpora.paths import HUB
+from ..errors import InputError
 
 # %% ../../nbs/cli/options.ipynb #20bd4412
 Commands: TypeAlias = "_SubParsersAction[ArgumentParser]"
@@ -122,6 +124,15 @@ def add_split(parser: ArgumentParser) -> None:
 
 def add_valid_split(parser: ArgumentParser) -> None:
     parser.add_argument("--valid-split", help="which split of --valid to read")
+
+
+def require_valid(arguments: Namespace) -> None:
+    """Refuse a flag that chooses a part of `--valid`, if there is no `--valid`."""
+    for name in given(arguments, "valid_split", "valid_books") if "valid" not in arguments else ():
+        raise InputError(
+            f"--{name.replace('_', '-')} chooses a part of --valid, which is missing. "
+            "Add --valid, even if it names the same files as --train."
+        )
 
 
 def valid_split(arguments: Namespace) -> str | None:

@@ -113,7 +113,11 @@ def add_compare(commands: Commands) -> None:
     add = parser.add_argument
     add("folders", nargs="+", metavar="folder", help="the folder of a run, or of a saved evaluation")
     add("--names", nargs="+", metavar="NAME", help="a name for each folder, to show in the table")
-    add("--baseline", metavar="NAME", help="the system to test the others against (default: the first)")
+    add(
+        "--baseline",
+        metavar="NAME",
+        help="the system to test the others against (default: 'baseline' or the first)",
+    )
     add("--output", nargs="+", metavar="FILE", help="write the table to .md, .tex or .csv files")
 
 # %% ../../nbs/cli/studies.ipynb #b86d161d
@@ -155,5 +159,9 @@ def add_run(commands: Commands) -> None:
     add("recipe", help="a YAML file, a run's folder, or new-language, which ships with seqlab")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="values that replace the recipe's, as in lr=3e-4")
     add("--output-dir", help="the folder of the run or the sweep (default: as in the recipe)")
-    add("--list", action="store_true", help="check the recipe and list its runs, without training")
+    add(
+        "--list",
+        action="store_true",
+        help="check the recipe's keys and list its runs, without reading the data",
+    )
     add("--index", type=int, help="do only this run of a sweep (the first is 0), as in a SLURM array")

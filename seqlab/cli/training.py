@@ -12,7 +12,15 @@ from functools import wraps
 from typing import Any
 
 import seqlab as sl
-from .options import HUB_OR_FOLDER, Commands, add_command, add_encoding, add_loading, given
+from seqlab.cli.options import (
+    HUB_OR_FOLDER,
+    Commands,
+    add_command,
+    add_encoding,
+    add_loading,
+    given,
+    require_valid,
+)
 from ..training.config import OPTIONS
 
 # %% ../../nbs/cli/training.ipynb #8f474b13
@@ -25,6 +33,7 @@ def add_job(jobs: Commands, name: str, build: Callable[[Namespace], Any]) -> Arg
 
     @wraps(build)
     def run(arguments: Namespace) -> int:
+        require_valid(arguments)
         return _train(sl.prepare_once(lambda: build(arguments)), arguments)
 
     parser = add_command(jobs, name, run)

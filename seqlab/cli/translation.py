@@ -7,7 +7,7 @@ __all__ = ['add_translation', 'add_translate', 'add_back_translate', 'add_export
 
 # %% ../../nbs/cli/translation.ipynb #d6c9b1a0
 from argparse import BooleanOptionalAction, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -78,7 +78,7 @@ def add_translation(jobs: Commands) -> None:
         nargs="+",
         required=True,
         metavar="FILE",
-        help="the training data: two aligned files, or one table",
+        help="the training data: two aligned files, two Paratext projects, or one table",
     )
     add("--valid", nargs="+", metavar="FILE", help="the validation data, in the same form")
     add("--src-lang", required=True, help="the model's code for the source language")
@@ -141,9 +141,14 @@ def _draft(arguments: Namespace) -> Any:
     return Draft(arguments.file, kind, reading.encoding) if kind.verses else None
 
 
-def _report_draft(texts: int, notes: int) -> None:
-    untranslated = f" Notes and figures left in the source language: {notes:,}." if notes else ""
-    notify(f"Drafted {counted(texts, 'text')}. Character styles such as \\nd are left out.{untranslated}")
+def _report_draft(draft: Any, flagged: Sequence[str]) -> None:
+    sentences = [f"Drafted {counted(len(draft.texts), 'text')}. Character styles such as \\nd are left out."]
+    if draft.asides:
+        sentences.append(f"Notes, figures and references left in the source language: {draft.asides:,}.")
+    if flagged:
+        shown = ", ".join(flagged[:5]) + ", ..." * (len(flagged) > 5)
+        sentences.append(f"The texts with flags are {shown}; --flags lists them all in a file.")
+    notify(" ".join(sentences))
 
 # %% ../../nbs/cli/translation.ipynb #1371286d
 def _translate(arguments: Namespace) -> None:
@@ -160,18 +165,18 @@ def _translate(arguments: Namespace) -> None:
         raise InputError("--output and --flags name the same file. Give each its own file.")
     with open_output(arguments) as output, ExitStack() as stack:
         flags = stack.enter_context(new_file(named[-1])) if "flags" in arguments else None
-        places, drafted = iter(draft.places) if draft else map(str, count(1)), list[str]()
+        places, drafted = iter(draft.places) if draft else map(str, count(1)), list[Any]()
         for chunk in _translator(arguments).stream(texts(), total, **generation_options(arguments)):
             if draft:
-                drafted += [result.text for result in chunk]
+                drafted += chunk
             else:
                 write_lines(output, (result.text for result in chunk))
             if flags:
                 placed = zip(chunk, places, strict=False)
                 write_lines(flags, (f"{place}\t{flag}" for result, place in placed for flag in result.flags))
         if draft:
-            write_lines(output, draft.lines(drafted))
-            _report_draft(len(drafted), draft.asides)
+            write_lines(output, draft.lines([each.text for each in drafted]))
+            _report_draft(draft, [at for at, each in zip(draft.places, drafted, strict=True) if each.flags])
 
 
 def add_translate(commands: Commands) -> None:

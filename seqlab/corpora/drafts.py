@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from usfmtc.usfmparser import Grammar
 
-from .formats.base import Format
+from .formats.base import Format, Verse
 from .formats.scripture import Mark, passages_of
 from .formats.usfm import USFM, usfm_marks
 from .formats.usx import usx_marks
@@ -81,13 +81,22 @@ def _marker(mark: Mark) -> str:
     return f"\n\\{letter} {mark.text} {other}"
 
 # %% ../../nbs/corpora/drafts.ipynb #eb957b24
+def _place(verse: Verse) -> str:
+    """The reference of a verse or range. A heading has its marker, and the verse that it stands before."""
+    if not verse.heading:
+        return verse.ref + f"-{verse.last}" * (verse.last > verse.first)
+    following = f" before {verse.chapter}:{verse.first}" if verse.first else ""
+    chapter = f" in chapter {verse.chapter}" if verse.chapter else ""
+    return f"{verse.book} \\{verse.heading}{following or chapter}"
+
+
 class Draft:
     """A book to translate.
 
     Attributes:
         texts: Its verses, headings and introductions.
         places: The reference of each text, such as "MAT 1:1".
-        asides: The number of notes, figures and sidebars, which are not translated.
+        asides: The number of notes, figures, sidebars and lines of references, which are not translated.
     """
 
     def __init__(self, path: str, kind: Format, encoding: str) -> None:
@@ -97,8 +106,9 @@ class Draft:
         if not any(each.role == "verse" for each in self._passages):
             raise InputError(f"{path} has no verse with text. Give a book of the source language.")
         self.texts = [each.verse.text for each in self._passages]
-        self.places = [each.verse.ref for each in self._passages]
-        self.asides = sum(mark.kind == "aside" for mark in self._marks)
+        self.places = [_place(each.verse) for each in self._passages]
+        references = sum(each.verse.heading in ("r", "mr", "sr") for each in passages if each.role == "data")
+        self.asides = references + sum(mark.kind == "aside" for mark in self._marks)
 
     def _slots(self, text_marks: Sequence[int]) -> dict[int, int]:
         """Where each unbroken stretch of a passage's text begins, and how long it is."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .addresses import IN_MEMORY, Address, Origin, address_text, numbered, origin_of
+from .books import reference_test
 from .columns import HEAD_ROWS, Row, SideColumn, excerpt, folded
 from .formats.base import Format, Reading, Verse
 from .formats.keyed import KEY_HEADERS, Entry, joined_rows, keyed_rows, opening_keys, plain_key
@@ -270,7 +271,7 @@ def _paired(one: _Side, other: _Side, pairing: Pairing) -> Iterator[Row]:
     if one.is_scripture or other.is_scripture:
         if pairing.by == "line":
             raise InputError('Scripture is paired by reference. Leave out paired_by="line".')
-        return verse_rows(_bible(one), _bible(other))
+        return verse_rows(_bible(one), _bible(other), reference_test(pairing.source.books))
     if any(each.headings or each.versification for each in (pairing.source, pairing.target)):
         raise InputError(f"{names[0]} is not USFM or USX. Leave out headings= and versification=.")
     if pairing.by == "key" and not are_plain:
@@ -283,7 +284,7 @@ def _paired(one: _Side, other: _Side, pairing: Pairing) -> Iterator[Row]:
         may_be_keyed and _is_keyed([[row.values[0] for row in head] for head in heads], names)
     ):
         source, target = ((str(row.values[0]) for row in side) for side in sides)
-        return keyed_rows(source, target, names)
+        return keyed_rows(source, target, names, reference_test(pairing.source.books))
     rows = _merged_ranges(_line_rows(sides, names, pairing), names[0])
     if one.files and one.is_plain and (verses := _verse_names(one.name, pairing.source.encoding)):
         return (row._replace(ref=verses[min(row.line, len(verses)) - 1]) for row in rows)

@@ -83,8 +83,8 @@ def compare(
         )
     if any(run_of(each) for each in sources):
         raise InputError(
-            "Runs and evaluations cannot be mixed. Compare runs with runs, or evaluate each run first with "
-            "sl.evaluate(run, test)."
+            "Runs and evaluations cannot be mixed. Compare runs with runs, or give an evaluation of each. "
+            "A recipe saves it in the run's folder, as evaluations/test. Otherwise evaluate the run first."
         )
     evaluations = [as_evaluation(each) for each in sources]
     names = given or _evaluation_names(sources, evaluations)

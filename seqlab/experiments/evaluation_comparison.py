@@ -18,6 +18,7 @@ from .evaluation import Evaluation
 from .matching import differing_settings, matching_rows
 from .tables import Cell, PaperTable, ResultsTable, Section
 from ..metrics.measures import Measure
+from ..metrics.names import BITS
 from ..metrics.significance import paired_p_value
 
 # %% ../../nbs/experiments/evaluation_comparison.ipynb #47a43222
@@ -44,6 +45,12 @@ def _rounded(value: float, label: str) -> str:
     return f"{value:.1f}" if label.startswith(("chrF", "BLEU", "spBLEU", "TER")) else f"{value:.3f}"
 
 
+def _comparable(evaluation: Evaluation, measures: Mapping[str, Measure]) -> dict[str, Measure]:
+    """The `measures` that may be ranked and tested. A model pays no bits for what it cannot spell."""
+    is_lossy = any("unknown_in_reference" in flags for flags in evaluation.rows["flags"])
+    return {key: each for key, each in measures.items() if not (is_lossy and key.startswith(BITS))}
+
+# %% ../../nbs/experiments/evaluation_comparison.ipynb #9c2eefb7
 @dataclass
 class _Block:
     """The systems that were scored on one test set."""
@@ -58,6 +65,10 @@ class _Block:
         return {column: found[key] for column, key in keys if key in found}
 
     @cached_property
+    def _ranked(self) -> dict[str, dict[str, Measure]]:
+        return {name: _comparable(self.evaluations[name], own) for name, own in self.measures.items()}
+
+    @cached_property
     def tests(self) -> dict[tuple[str, str], dict[str, Any]]:
         """The paired test against the baseline, by system and column."""
         return {
@@ -69,8 +80,8 @@ class _Block:
 
     def _tests(self, name: str) -> Iterator[dict[str, Any]]:
         order = matching_rows(self.evaluations[self.baseline].rows, self.evaluations[name].rows)
-        for key, measure in self.measures[name].items():
-            if (other := self.measures[self.baseline].get(key)) and measure.has_rows and other.has_rows:
+        for key, measure in self._ranked[name].items():
+            if (other := self._ranked[self.baseline].get(key)) and measure.has_rows and other.has_rows:
                 paired = replace(measure, counts=measure.counts[order])
                 found = {"run": name, "baseline": self.baseline, "metric": key, "rows": len(paired.counts)}
                 difference = measure.score() - other.score()
@@ -88,13 +99,14 @@ class _Block:
     def cell(self, name: str, key: str) -> Cell:
         if (measure := self.measures[name].get(key)) is None:
             return Cell("")
-        scores = [own[key].score() for own in self.measures.values() if key in own]
-        best = min(scores) if measure.lower_is_better else max(scores)
+        scores = [own[key].score() for own in self._ranked.values() if key in own]
+        best = (min if measure.lower_is_better else max)(scores, default=None)
+        is_best = key in self._ranked[name] and len(set(scores)) > 1 and measure.score() == best
         text = _rounded(measure.score(), measure.label)
         if measure.has_rows:
             text += f" [{', '.join(_rounded(end, measure.label) for end in self.intervals(name)[key])}]"
         is_significant = self.tests.get((name, key), {}).get("p_value", 1) < _LEVEL
-        return Cell(text, len(set(scores)) > 1 and measure.score() == best, is_significant)
+        return Cell(text, is_best, is_significant)
 
 # %% ../../nbs/experiments/evaluation_comparison.ipynb #6feafdde
 def _blocks(evaluations: Mapping[str, Evaluation], baseline: str) -> list[_Block]:
@@ -138,7 +150,7 @@ def _notes(blocks: list[_Block]) -> Iterator[str]:
         yield from (f"{name}: {note}" for name, each in block.evaluations.items() for note in each.notes)
     measures = (each for block in blocks for own in block.measures.values() for each in own.values())
     yield from dict.fromkeys(
-        f"{each.label}{', where lower is better' * each.lower_is_better}: {each.signature}"
+        f"Settings of {each.label}{', where lower is better' * each.lower_is_better}: {each.signature}"
         for each in measures
     )
 
@@ -217,10 +229,12 @@ class EvaluationComparison(ResultsTable):
     def _sections(self) -> Iterator[Section]:
         header, rows, notes, _ = self._paper_table()
         texts = [[text + "†" * marked for text, _, marked in row] for row in rows]
-        yield "Scores", pd.DataFrame(texts, columns=header)
+        [first, *_] = self.evaluations.values()
+        title = f"Scores on {first.test}" if len(self._blocks) == 1 else "Scores on each test set"
+        yield title, pd.DataFrame(texts, columns=header)
         if len(tests := self.significance):
             tests = tests.assign(metric=tests["metric"].map(self._labels))
-            yield "Paired tests", tests.rename(columns={"run": "system"})
+            yield "Paired tests", tests.rename(columns={"run": "system", "rows": "examples"})
         if len(self.settings):
             yield "Settings that differ", self.settings
         yield from ((note, None) for note in notes)

@@ -168,7 +168,7 @@ class Comparison(ResultsTable):
         )
 
     def _sections(self) -> Iterator[Section]:
-        yield "Scores", self._numbers()
+        yield "Validation scores", self._numbers()
         if len(self._runs) == 1:
             return
         yield from ((caution, None) for caution in cautions(self._runs.values()))

@@ -92,8 +92,9 @@ def reply_to(
     }
     replies = generate_replies(model, chat, encoded, options, **batching)
     if cut := [number for number, reply in replies.items() if reply.hit_limit]:
+        others = f", and to {counted(len(cut) - 1, 'later prompt')}," if cut[1:] else ""
         notify(
-            f"The reply to {counted(len(cut), 'prompt')} (first, number {cut[0]}) was cut at the limit. "
+            f"The reply to prompt {cut[0]}{others} was cut at the limit. "
             "Raise max_new_tokens, unless the reply repeats itself."
         )
     return [reply.text for reply in replies.values()]

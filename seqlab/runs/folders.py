@@ -85,6 +85,13 @@ def _recorded_files(folder: Path) -> Mapping[str, str] | None:
     return None
 
 
+def _share_like_the_folder(folder: Path) -> None:
+    """safetensors writes files that only their owner can read, whatever the umask says."""
+    for path in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # some network drives have no permissions
+            path.chmod(folder.stat().st_mode & 0o666)
+
+
 def add_files(source: Path, folder: Path) -> None:
     """Move the weights from `source` into `folder`, with any other file that `folder` lacks.
 
@@ -97,6 +104,7 @@ def add_files(source: Path, folder: Path) -> None:
     }
     record = read_versioned(folder / MODEL_RECORD, FORMAT)
     write_text(folder / MODEL_RECORD, as_json(record | {"files": record["files"] | added}))
+    _share_like_the_folder(source)
     flush_to_disk(source / name for name in added)
     for name in sorted(added, key=lambda name: name.endswith(".index.json")):
         (source / name).replace(folder / name)
@@ -167,6 +175,7 @@ def replacing(folder: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        _share_like_the_folder(partial)
         if os.path.lexists(folder):
             flush_to_disk(_files_in(partial))
             folder.rename(_former(folder))

@@ -8,7 +8,7 @@ __all__ = ['KEY_HEADERS', 'plain_key', 'opening_keys', 'Entry', 'joined_rows', '
 # %% ../../../nbs/corpora/formats/keyed.ipynb #55f08f8a
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..columns import Row, excerpt, folded
@@ -99,8 +99,10 @@ def _ranges(sides: Sequence[dict[str, Entry]]) -> dict[str, list[str]]:
     return joined
 
 # %% ../../../nbs/corpora/formats/keyed.ipynb #2754449c
-def joined_rows(sides: Sequence[dict[str, Entry]], names: Sequence[str]) -> Iterator[Row]:
-    """The texts that the two `sides` have for each key."""
+def joined_rows(
+    sides: Sequence[dict[str, Entry]], names: Sequence[str], is_chosen: Callable[[str], bool] = bool
+) -> Iterator[Row]:
+    """The texts that the two `sides` have for each key. Notices count only a reference that `is_chosen`."""
     orders = [{key: place for place, key in enumerate(side)} for side in sides]
     if all(sides) and sides[0].keys().isdisjoint(sides[1]):
         firsts = " and ".join(excerpt(next(iter(side.values())).reference) for side in sides)
@@ -111,14 +113,14 @@ def joined_rows(sides: Sequence[dict[str, Entry]], names: Sequence[str]) -> Iter
             continue
         keys = ranges.get(key, [key])
         done.update(ranges.get(key, ()))
-        merged += len(keys) - 1
         entries = [
             [side[each] for each in sorted(order.keys() & keys, key=order.__getitem__)]
             for side, order in zip(sides, orders, strict=True)
         ]
         first = (entries[0] or entries[1])[0]
-        if not all(entries):
-            alone.append(first.reference)
+        if is_chosen(first.reference):
+            merged += len(keys) - 1
+            alone += [first.reference] * (not all(entries))
         texts = [" ".join(entry.text for entry in side if entry.text) for side in entries]
         other = (entries[1] or entries[0])[0]
         yield Row(first.line, texts, first.file, first.reference, (other.file, other.line))
@@ -134,6 +136,11 @@ def joined_rows(sides: Sequence[dict[str, Entry]], names: Sequence[str]) -> Iter
         )
 
 
-def keyed_rows(source: Iterable[str], target: Iterable[str], names: Sequence[str]) -> Iterator[Row]:
+def keyed_rows(
+    source: Iterable[str],
+    target: Iterable[str],
+    names: Sequence[str],
+    is_chosen: Callable[[str], bool] = bool,
+) -> Iterator[Row]:
     """The texts that the lines of `source` and `target` give for each reference."""
-    return joined_rows([_entries(source, names[0]), _entries(target, names[1])], names)
+    return joined_rows([_entries(source, names[0]), _entries(target, names[1])], names, is_chosen)

@@ -59,8 +59,8 @@ def _last_verses(entries: dict[str, Entry]) -> dict[str, int]:
     return last
 
 
-def verse_rows(source: Bible, target: Bible) -> Iterator[Row]:
-    """The texts of each verse or range, under the source's reference."""
+def verse_rows(source: Bible, target: Bible, is_chosen: Callable[[str], bool] = bool) -> Iterator[Row]:
+    """The texts of each verse or range, under the source's reference. See `joined_rows`."""
     both, names = f"{source.name} and {target.name}", [source.name, target.name]
     schemes = [
         own.scheme._replace(base=own.scheme.base or other.scheme.base)
@@ -79,9 +79,10 @@ def verse_rows(source: Bible, target: Bible) -> Iterator[Row]:
         for bible, scheme in zip((source, target), schemes, strict=True)
     ]
     ends = [_last_verses(side) for side in sides]
-    if differing := [chapter for chapter, last in ends[0].items() if ends[1].get(chapter, last) != last]:
+    chosen = {chapter: last for chapter, last in ends[0].items() if is_chosen(f"{chapter}:1")}
+    if differing := [chapter for chapter, last in chosen.items() if ends[1].get(chapter, last) != last]:
         notify(
             f"{both} end on different verses in {counted(len(differing), 'chapter')}: {excerpt(differing)}. "
             'If they are numbered differently, say how, as in versification=("eng", "org").'
         )
-    return joined_rows(sides, names)
+    return joined_rows(sides, names, is_chosen)
