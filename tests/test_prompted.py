@@ -250,6 +250,12 @@ def test_a_prompt_leaves_room_for_the_output(said):
     assert len(summarizer.summarize(["one " * 99, "two"])) == 2 and "truncated to 48 tokens" in said()
 
 
+def test_a_repetition_penalty_allows_outputs_to_end_at_different_steps(trained):
+    translator, options = sl.Translator(trained("chat").model_dir), {"repetition_penalty": 1.1}
+    assert translator.translate(SOURCES, **options) == translator.translate(SOURCES, batch_size=1, **options)
+    assert all(translator.translate(SOURCES, mbr=2, **options))
+
+
 def test_published_sampling_is_not_used():
     tokenizer = tiny_tokenizer()
     model = tiny_model(tokenizer)

@@ -6,7 +6,7 @@
 __all__ = ['may_drop_sequences', 'greedy_search']
 
 # %% ../../nbs/inference/greedy.ipynb #69fc2557
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,6 +35,13 @@ def _only(kept: Tensor, value: Any) -> Any:
     elif isinstance(value, ModelOutput):
         return type(value)(last_hidden_state=value.last_hidden_state[kept])
     return value[kept] if isinstance(value, Tensor) else value
+
+
+def _narrow_processors(kept: Tensor, processors: Iterable[Any]) -> None:
+    """The repetition penalty of a decoder-only model holds the length of each sequence's padding."""
+    for processor in processors:
+        if isinstance(lengths := getattr(processor, "prompt_ignore_length", None), Tensor):
+            processor.prompt_ignore_length = lengths[kept]
 
 # %% ../../nbs/inference/greedy.ipynb #46814411
 def _next_logits(model: PreTrainedModel, new_ids: Tensor, arguments: dict[str, Any]) -> Tensor:
@@ -74,4 +81,5 @@ def greedy_search(
             kept = going.nonzero().flatten()
             input_ids, new_ids, places, going = input_ids[kept], new_ids[kept], places[kept], going[kept]
             model_kwargs = {name: _only(kept, value) for name, value in model_kwargs.items()}
+            _narrow_processors(kept, logits_processor)
     return [done[place] for place in range(total)]
