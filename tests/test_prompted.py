@@ -256,6 +256,18 @@ def test_a_repetition_penalty_allows_outputs_to_end_at_different_steps(trained):
     assert all(translator.translate(SOURCES, mbr=2, **options))
 
 
+def test_an_export_has_the_model_s_head_size_or_is_refused(tmp_path):
+    tokenizer, yarn = tiny_tokenizer(), {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+    wide, scaled = (
+        sl.Translator(tiny_model(tokenizer, **options), tokenizer=tokenizer, prompt="{source}")
+        for options in ({"head_dim": 16, "initializer_range": 0.3}, {"rope_parameters": yarn})
+    )
+    exported = sl.Translator(wide.export(tmp_path / "wide"))
+    assert exported.translate(SOURCES, max_new_tokens=8) == wide.translate(SOURCES, max_new_tokens=8)
+    with pytest.raises(InputError, match=r"Cannot export this model.*yarn"):
+        scaled.export(tmp_path / "scaled")
+
+
 def test_published_sampling_is_not_used():
     tokenizer = tiny_tokenizer()
     model = tiny_model(tokenizer)

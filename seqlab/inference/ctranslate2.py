@@ -77,7 +77,14 @@ def _encoder_decoder_specification(model: PreTrainedModel, tokenizer: PreTrained
 
 def _decoder_specification(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Any:
     loader = _loader(model.config)
-    spec = loader.get_model_spec(shallow_copy(model))  # it deletes each layer that it has read
+    try:
+        spec = loader.get_model_spec(shallow_copy(model))  # it deletes each layer that it has read
+    except NotImplementedError as error:
+        raise InputError(f"Cannot export this model. CTranslate2 said: {error}") from error
+    # Llama's converter assumes that the heads together are as wide as the model.
+    if head_size := getattr(model.config, "head_dim", None):
+        for layer in spec.decoder.layer:
+            vars(layer.self_attention)["head_dim"] = np.int32(head_size)  # setattr refuses a new name
     loader.set_config(spec.config, model, tokenizer)
     spec.register_vocabulary(_tokens_by_id(tokenizer, len(model.get_input_embeddings().weight)))
     for name in ("bos_token", "eos_token", "unk_token"):  # each must be in the vocabulary
