@@ -250,6 +250,20 @@ def test_a_prompt_leaves_room_for_the_output(said):
     assert len(summarizer.summarize(["one " * 99, "two"])) == 2 and "truncated to 48 tokens" in said()
 
 
+def test_too_many_shots_are_named_as_the_cause():
+    tokenizer = tiny_tokenizer()
+    with pytest.raises(InputError, match="Use fewer or shorter examples"):
+        sl.Summarizer(tiny_model(tokenizer, "gpt2", n_positions=128), tokenizer=tokenizer, shots=PAIRS)
+
+
+def test_a_source_that_shares_its_only_token_with_the_prompt_is_not_blank():
+    tokenizer = tiny_tokenizer(None)
+    tokenizer.add_tokens(['?"'])
+    translator = sl.Translator(tiny_model(tokenizer), tokenizer=tokenizer, prompt='Say "{source}" again:')
+    short, blank = translator.reader.read(["?", " "])
+    assert tokenizer.decode(short.ids) == 'Say "?" again:' and not blank.ids
+
+
 def test_a_repetition_penalty_allows_outputs_to_end_at_different_steps(trained):
     translator, options = sl.Translator(trained("chat").model_dir), {"repetition_penalty": 1.1}
     assert translator.translate(SOURCES, **options) == translator.translate(SOURCES, batch_size=1, **options)

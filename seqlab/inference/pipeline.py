@@ -114,7 +114,13 @@ class Pipeline:
         limit = self._usage.get("max_length", usual)
         if shots:
             limit += format.frame_length - style.format(self.model, self.tokenizer).frame_length
-        self.reader = Reader(format, source_limit(self.model.config, max_length, limit))
+        limit = source_limit(self.model.config, max_length, limit)
+        if shots and limit <= format.frame_length:
+            raise InputError(
+                f"With shots=, the prompt takes {format.frame_length:,} tokens, which leaves no room for "
+                f"text in {limit:,}. Use fewer or shorter examples, or raise max_length."
+            )
+        self.reader = Reader(format, limit)
 
     def generator(self, options: Mapping[str, Any]) -> Generator:
         """A generator for these `options`, which may include `batch_size`."""

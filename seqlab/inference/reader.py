@@ -56,7 +56,11 @@ class Reader:
     def _source(self, text: str, encoded: EncodedSource, most: int | None = None) -> Source:
         kept, tokenizer = encoded.truncated(self.limit), self.format.tokenizer
         own = kept.ids[kept.own.start : kept.own.stop]
-        if not prepare_text(text[:most]) or (kept.length <= self.format.frame_length and not own):
+        # A tokenizer may erase a whole text. But a short text can share its only token with a prompt.
+        is_erased = (
+            isinstance(self.format, PrefixFormat) and not own and kept.length <= self.format.frame_length
+        )
+        if is_erased or not prepare_text(text[:most]):
             return Source(text, [], [])
         found = {
             "source_cut": len(kept.ids) < kept.length or text[:most] != text,
