@@ -270,6 +270,13 @@ def test_a_repetition_penalty_allows_outputs_to_end_at_different_steps(trained):
     assert all(translator.translate(SOURCES, mbr=2, **options))
 
 
+def test_the_last_token_needs_no_embedding():
+    tokenizer = tiny_tokenizer()
+    model = tiny_model(tokenizer, "gemma3_text")
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    assert sl.Translation(model, PAIRS, tokenizer=tokenizer, extend=False, **LANGUAGES).report.kept == 4
+
+
 def test_an_export_has_the_model_s_head_size_or_is_refused(tmp_path):
     tokenizer, yarn = tiny_tokenizer(), {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
     wide, scaled = (

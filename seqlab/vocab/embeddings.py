@@ -139,7 +139,11 @@ def require_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
     """Call `catch_up_embeddings`, and refuse a tokenizer that still has tokens without an embedding."""
     catch_up_embeddings(model, tokenizer)
     rows = model.get_input_embeddings().num_embeddings
-    if len(tokenizer) - (tokenizer.mask_token_id == rows) > rows:  # bart-large-cnn has no mask embedding
+    # bart-large-cnn has no embedding for its last token, the mask, nor has Gemma 3 1B for its image token.
+    is_spare = rows == tokenizer.mask_token_id or not (
+        model.config.is_encoder_decoder or rows in (tokenizer.pad_token_id, tokenizer.eos_token_id)
+    )
+    if len(tokenizer) - is_spare > rows:
         raise InputError(
             f"The tokenizer has {len(tokenizer)} tokens and the model only {rows} embeddings. "
             "Pass model= to extend_tokenizer, so that both grow."
