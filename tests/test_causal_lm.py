@@ -90,6 +90,14 @@ def test_text_keeps_its_white_space_and_spells_out_special_tokens():
     assert task.report.dropped == {"empty": 1}
 
 
+@pytest.mark.parametrize("by", ["paragraph", "file"])
+def test_a_text_file_keeps_its_indentation(tmp_path, by):
+    text = "  def one():\n\tif two:\n        return three"
+    (tmp_path / "code.txt").write_text(f"\n{text}\n \n")
+    [(_, ids)] = windows(task_of(sl.read_documents(tmp_path / "code.txt", by=by), max_length=64))
+    assert TOKENIZER.decode(ids[1:-1]) == text
+
+
 @pytest.mark.parametrize("append_eod", [False, True])
 def test_token_files_give_the_windows_of_their_text(tmp_path, append_eod):
     texts = [text.replace(" ", "\n  ", 1) for text in TEXTS]

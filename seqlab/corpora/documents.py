@@ -66,12 +66,13 @@ def _joined(lines: Iterable[tuple[int, str]], path: Path) -> Document:
                 f"{path}, line {held[0][0]}, starts a document longer than the limit of {MAX_CHARACTERS:,} "
                 'characters. Divide it with blank lines and by="paragraph", or read it with by="line".'
             )
-    return Document("\n".join(line for _, line in held).strip(), held[0][0] if held else 1)
+    return Document("\n".join(line for _, line in held).strip("\n"), held[0][0] if held else 1)
 
 
 def _text_documents(path: Path, by: str, encoding: str) -> Iterator[Document]:
-    stripped = map(str.strip, read_lines(path, encoding=encoding))
-    lines = enumerate(("" if line == RANGE else line for line in stripped), 1)
+    # A document of several lines keeps their indentation, which a causal language model is trained on.
+    stripped = map(str.strip if by == "line" else str.rstrip, read_lines(path, encoding=encoding))
+    lines = enumerate(("" if line.lstrip() == RANGE else line for line in stripped), 1)
     if by == "line":
         yield from (Document(line, number) for number, line in lines)
     elif by == "file":
