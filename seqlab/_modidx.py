@@ -4491,6 +4491,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'seqlab/tasks/pretraining/sources.py'),
                                                   'seqlab.tasks.pretraining.sources._names_corpus': ( 'tasks/pretraining/sources.html#_names_corpus',
                                                                                                       'seqlab/tasks/pretraining/sources.py'),
+                                                  'seqlab.tasks.pretraining.sources._occurrences': ( 'tasks/pretraining/sources.html#_occurrences',
+                                                                                                     'seqlab/tasks/pretraining/sources.py'),
                                                   'seqlab.tasks.pretraining.sources._open_mixture': ( 'tasks/pretraining/sources.html#_open_mixture',
                                                                                                       'seqlab/tasks/pretraining/sources.py'),
                                                   'seqlab.tasks.pretraining.sources._open_one': ( 'tasks/pretraining/sources.html#_open_one',

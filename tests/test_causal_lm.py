@@ -20,6 +20,7 @@ import seqlab as sl
 from seqlab.arrays import NO_LOSS
 from seqlab.cli.main import main
 from seqlab.shards.token_writing import write_token_file
+from seqlab.tasks.pretraining.sources import _occurrences
 from seqlab.training.objective import Objective
 
 BITS = "bits_per_character"
@@ -115,6 +116,15 @@ def test_a_corpus_stays_on_disk(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < file.ids.nbytes / 8 and len(pickle.dumps(task)) < file.ids.nbytes / 8
+
+
+def test_unknown_tokens_are_counted_in_little_memory():
+    ids = np.broadcast_to(np.uint16(7), 20_000_001)
+    tracemalloc.start()
+    counts = [_occurrences(ids, unknown) for unknown in (7, 8, None)]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert counts == [len(ids), 0, 0] and peak < len(ids) / 8
 
 
 @pytest.mark.parametrize(("family", "packed"), [("llama", True), ("gpt2", True), ("bloom", False)])

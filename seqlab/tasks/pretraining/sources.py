@@ -238,6 +238,15 @@ def split_parts(parts: Sequence[Part], split: str) -> tuple[list[Part], list[Par
     return train, valid, notes
 
 
+_TOKENS_AT_A_TIME = 1 << 20
+
+
+def _occurrences(ids: Ints, index: int | None) -> int:
+    """How often `index` is among `ids`, which may be larger than memory."""
+    starts = () if index is None else range(0, len(ids), _TOKENS_AT_A_TIME)
+    return sum(int(np.count_nonzero(ids[start : start + _TOKENS_AT_A_TIME] == index)) for start in starts)
+
+
 def tokenize_splits(
     splits: Splits, tokenizer: PreTrainedTokenizerBase, book: AddressBook, *, keep_whitespace: bool = False
 ) -> tuple[list[Part], list[Part], list[str]]:
@@ -249,7 +258,7 @@ def tokenize_splits(
     texts, notes = [part.file.ids for part in train + valid if part.lines is not None], list[str]()
     if splits.split is not None:
         train, valid, notes = split_parts(train, splits.split)
-    if unknown := sum(int(np.count_nonzero(ids == tokenizer.unk_token_id)) for ids in texts):
+    if unknown := sum(_occurrences(ids, tokenizer.unk_token_id) for ids in texts):
         notes.append(f"Unknown tokens: {unknown:,}. sl.coverage lists the characters that cause them.")
     return train, valid, notes
 
