@@ -83,6 +83,11 @@ def _model_and_tokenizer(
     """The model and tokenizer to train, the tokens that they gained, and the length of a window."""
     if isinstance(model, PreTrainedConfig):
         _require_decoder_config(model)
+        if loading != Loading():
+            raise InputError(
+                "revision=, dtype=, quantize= and trust_remote_code= are for a pretrained model. "
+                "Leave them out when you give a config."
+            )
         loaded, config, stock = None, model, tokenizer_for(model, tokenizer)
     else:
         loaded, stock = load_decoder(model, tokenizer, loading)
