@@ -2265,6 +2265,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'seqlab/experiments/evaluate.py'),
                                              'seqlab.experiments.evaluate._split_options': ( 'experiments/evaluate.html#_split_options',
                                                                                              'seqlab/experiments/evaluate.py'),
+                                             'seqlab.experiments.evaluate._test_set': ( 'experiments/evaluate.html#_test_set',
+                                                                                        'seqlab/experiments/evaluate.py'),
                                              'seqlab.experiments.evaluate._trained_languages': ( 'experiments/evaluate.html#_trained_languages',
                                                                                                  'seqlab/experiments/evaluate.py'),
                                              'seqlab.experiments.evaluate.evaluate': ( 'experiments/evaluate.html#evaluate',

@@ -192,6 +192,16 @@ def test_bits_per_character_are_exact_in_validation_and_evaluation(tmp_path):
     assert run.metrics["loss_source 1"] == pytest.approx(np.divide(*np.sum(nats[:3], axis=0)), rel=1e-4)
 
 
+def test_a_test_set_of_another_job_is_pointed_to_job(tmp_path):
+    run, pairs = sl.train(task_of(), tmp_path / "run", steps=1), [("one", "two")]
+    languages = {"src_lang": "en", "tgt_lang": "yo"}
+    with pytest.raises(sl.InputError, match=r"read for the job causal-lm\. For another, pass job="):
+        sl.evaluate(run, sl.read_parallel(pairs, **languages))
+    with pytest.raises(sl.InputError, match="name another job with job="):
+        sl.evaluate(run, pairs, **languages)
+    assert "chrf" in sl.evaluate(run, pairs, job="translation", max_new_tokens=2, **languages).scores
+
+
 def test_a_config_gets_seeded_weights_and_learns_to_continue_and_stop(tmp_path):
     config = hf.LlamaConfig(hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
     one, same, other = (task_of(["one two three four"] * 4, config, seed=seed) for seed in (0, 0, 1))

@@ -160,6 +160,19 @@ def _split_options(
     return reading, languages | {name: value for name, value in options.items() if name not in names}
 
 
+def _test_set(job: Job, test: Any, reading: Mapping[str, Any], references: Any, is_guessed: bool) -> TestSet:
+    """Read the test set. If the job `is_guessed`, an error may only mean that the guess was wrong."""
+    further = [references] if isinstance(references, str | os.PathLike) else list(references)
+    try:
+        return read_test_set(job.examples, test, reading, further)
+    except InputError as error:
+        if not is_guessed:
+            raise
+        raise InputError(
+            f"{error}\nThe test set was read for the job {job.name}. For another, pass job=."
+        ) from error
+
+
 def _check_outputs_suffice(job: Job, unused: Iterable[str]) -> None:
     """Refuse what cannot be done when there are only outputs, and no model."""
     if not job.metrics:
@@ -225,8 +238,8 @@ def evaluate(
     chosen = _chosen_metrics(kind, metrics, scoring)
 
     reading, running = _split_options(kind, config, test, options)
-    further = [references] if isinstance(references, str | os.PathLike) else list(references)
-    test_set = read_test_set(kind.examples, test, reading, further)
+    has_many_jobs = config is not None and not config.is_encoder_decoder and kind.name != "masked-lm"
+    test_set = _test_set(kind, test, reading, references, is_guessed=has_many_jobs and job is None)
 
     if are_outputs:
         _check_outputs_suffice(kind, (name for name in running if name not in reading))

@@ -63,7 +63,10 @@ class CausalLMOnTest:
 
     def results(self, test: TestSet, options: dict[str, Any]) -> Results:
         for name in options:
-            raise InputError(f"This job generates no text, so it has no option {name}. Leave it out.")
+            raise InputError(
+                f"The job causal-lm generates no text, so it has no option {name}. Leave it out, or name "
+                "another job with job=."
+            )
         examples = (self._windows(references[0]) for references in test.rows["references"])
         guesses, rows = [], []
         for own in likelihoods_by_row(self._model, examples, len(test.rows), self._boundaries.pad):
