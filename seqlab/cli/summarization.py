@@ -77,9 +77,15 @@ def add_summarization(jobs: Commands) -> None:
     add(
         "--max-length",
         type=int,
-        help="maximum number of tokens in a document (default: depends on the model)",
+        help="maximum number of tokens in a document, or for a decoder-only model in a whole example "
+        "(default: depends on the model)",
     )
-    add("--max-target-length", type=int, help="maximum number of tokens in a reference (default: 512)")
+    add(
+        "--max-target-length",
+        type=int,
+        help="maximum number of tokens in a reference (default: 512, or for a decoder-only model "
+        "--max-length)",
+    )
     add("--scored-rows", type=int, help="number of validation examples to summarise (default: 200)")
     add_num_beams(parser)
     add("--max-new-tokens", type=int, help="maximum number of tokens in a generated summary")

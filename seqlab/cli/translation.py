@@ -113,7 +113,12 @@ def add_translation(jobs: Commands) -> None:
         action=BooleanOptionalAction,
         help="normalise punctuation as Moses does (default: only for NLLB)",
     )
-    add("--max-length", type=int, help="maximum number of tokens in a source (default: 512)")
+    add(
+        "--max-length",
+        type=int,
+        help="maximum number of tokens in a source (default: 512), or for a decoder-only model in a whole "
+        "example (default: 1024)",
+    )
     add("--max-target-length", type=int, help="maximum number of tokens in a target (default: --max-length)")
     add("--scored-rows", type=int, help="number of validation examples to translate (default: 500)")
 
