@@ -20,6 +20,7 @@ import seqlab as sl
 from seqlab.arrays import NO_LOSS
 from seqlab.cli.main import main
 from seqlab.shards.token_writing import write_token_file
+from seqlab.tasks.pretraining.sources import _occurrences
 from seqlab.training.objective import Objective
 
 BITS = "bits_per_character"
@@ -90,6 +91,14 @@ def test_text_keeps_its_white_space_and_spells_out_special_tokens():
     assert task.report.dropped == {"empty": 1}
 
 
+@pytest.mark.parametrize("by", ["paragraph", "file"])
+def test_a_text_file_keeps_its_indentation(tmp_path, by):
+    text = "  def one():\n\tif two:\n        return three"
+    (tmp_path / "code.txt").write_text(f"\n{text}\n \n")
+    [(_, ids)] = windows(task_of(sl.read_documents(tmp_path / "code.txt", by=by), max_length=64))
+    assert TOKENIZER.decode(ids[1:-1]) == text
+
+
 @pytest.mark.parametrize("append_eod", [False, True])
 def test_token_files_give_the_windows_of_their_text(tmp_path, append_eod):
     texts = [text.replace(" ", "\n  ", 1) for text in TEXTS]
@@ -107,6 +116,15 @@ def test_a_corpus_stays_on_disk(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < file.ids.nbytes / 8 and len(pickle.dumps(task)) < file.ids.nbytes / 8
+
+
+def test_unknown_tokens_are_counted_in_little_memory():
+    ids = np.broadcast_to(np.uint16(7), 20_000_001)
+    tracemalloc.start()
+    counts = [_occurrences(ids, unknown) for unknown in (7, 8, None)]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert counts == [len(ids), 0, 0] and peak < len(ids) / 8
 
 
 @pytest.mark.parametrize(("family", "packed"), [("llama", True), ("gpt2", True), ("bloom", False)])
@@ -174,6 +192,16 @@ def test_bits_per_character_are_exact_in_validation_and_evaluation(tmp_path):
     assert run.metrics["loss_source 1"] == pytest.approx(np.divide(*np.sum(nats[:3], axis=0)), rel=1e-4)
 
 
+def test_a_test_set_of_another_job_is_pointed_to_job(tmp_path):
+    run, pairs = sl.train(task_of(), tmp_path / "run", steps=1), [("one", "two")]
+    languages = {"src_lang": "en", "tgt_lang": "yo"}
+    with pytest.raises(sl.InputError, match=r"read for the job causal-lm\. For another, pass job="):
+        sl.evaluate(run, sl.read_parallel(pairs, **languages))
+    with pytest.raises(sl.InputError, match="name another job with job="):
+        sl.evaluate(run, pairs, **languages)
+    assert "chrf" in sl.evaluate(run, pairs, job="translation", max_new_tokens=2, **languages).scores
+
+
 def test_a_config_gets_seeded_weights_and_learns_to_continue_and_stop(tmp_path):
     config = hf.LlamaConfig(hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
     one, same, other = (task_of(["one two three four"] * 4, config, seed=seed) for seed in (0, 0, 1))
@@ -197,6 +225,7 @@ def test_a_config_gets_seeded_weights_and_learns_to_continue_and_stop(tmp_path):
             "left to right",
         ),
         ({"model": hf.LlamaConfig(), "trim": True}, "trim= is for a pretrained model"),
+        ({"model": hf.LlamaConfig(), "quantize": "4bit"}, "Leave them out when you give a config"),
         ({"documents": [sl.Corpus(WORDS, tag="<bt>")]}, "Leave out tag="),
         ({"valid": sl.Corpus(WORDS, weight=2)}, "Validation reads each document once"),
         ({"max_length": 1}, "max_length"),

@@ -250,6 +250,45 @@ def test_a_prompt_leaves_room_for_the_output(said):
     assert len(summarizer.summarize(["one " * 99, "two"])) == 2 and "truncated to 48 tokens" in said()
 
 
+def test_too_many_shots_are_named_as_the_cause():
+    tokenizer = tiny_tokenizer()
+    with pytest.raises(InputError, match="Use fewer or shorter examples"):
+        sl.Summarizer(tiny_model(tokenizer, "gpt2", n_positions=128), tokenizer=tokenizer, shots=PAIRS)
+
+
+def test_a_source_that_shares_its_only_token_with_the_prompt_is_not_blank():
+    tokenizer = tiny_tokenizer(None)
+    tokenizer.add_tokens(['?"'])
+    translator = sl.Translator(tiny_model(tokenizer), tokenizer=tokenizer, prompt='Say "{source}" again:')
+    short, blank = translator.reader.read(["?", " "])
+    assert tokenizer.decode(short.ids) == 'Say "?" again:' and not blank.ids
+
+
+def test_a_repetition_penalty_allows_outputs_to_end_at_different_steps(trained):
+    translator, options = sl.Translator(trained("chat").model_dir), {"repetition_penalty": 1.1}
+    assert translator.translate(SOURCES, **options) == translator.translate(SOURCES, batch_size=1, **options)
+    assert all(translator.translate(SOURCES, mbr=2, **options))
+
+
+def test_the_last_token_needs_no_embedding():
+    tokenizer = tiny_tokenizer()
+    model = tiny_model(tokenizer, "gemma3_text")
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    assert sl.Translation(model, PAIRS, tokenizer=tokenizer, extend=False, **LANGUAGES).report.kept == 4
+
+
+def test_an_export_has_the_model_s_head_size_or_is_refused(tmp_path):
+    tokenizer, yarn = tiny_tokenizer(), {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+    wide, scaled = (
+        sl.Translator(tiny_model(tokenizer, **options), tokenizer=tokenizer, prompt="{source}")
+        for options in ({"head_dim": 16, "initializer_range": 0.3}, {"rope_parameters": yarn})
+    )
+    exported = sl.Translator(wide.export(tmp_path / "wide"))
+    assert exported.translate(SOURCES, max_new_tokens=8) == wide.translate(SOURCES, max_new_tokens=8)
+    with pytest.raises(InputError, match=r"Cannot export this model.*yarn"):
+        scaled.export(tmp_path / "scaled")
+
+
 def test_published_sampling_is_not_used():
     tokenizer = tiny_tokenizer()
     model = tiny_model(tokenizer)

@@ -11,6 +11,7 @@ from argparse import Namespace
 from typing import Any
 
 import seqlab as sl
+from .generating import add_prefix_and_prompt
 from seqlab.cli.options import (
     FORMAT,
     Commands,
@@ -33,7 +34,7 @@ from ..errors import InputError
 _OPTIONS = (
     *("job", "references", "metrics", "tokenize", "spm_model", "stem", "combine", "seed", "output_dir"),
     *("src_lang", "tgt_lang", "columns", "column", "split", "books", *FORMAT),
-    *("prefix", "max_length", "device", "dtype", "batch_size", "num_beams", "max_new_tokens"),
+    *("prefix", "prompt", "max_length", "device", "dtype", "batch_size", "num_beams", "max_new_tokens"),
 )
 
 
@@ -84,7 +85,7 @@ def add_evaluate(commands: Commands) -> None:
     add("--column", type=name_or_position, help="the column that holds a document's text (default: text)")
     for add_flags in (add_books, add_split, add_format, add_encoding):
         add_flags(parser)
-    add("--prefix", help="text to put before each source (default: as in training)")
+    add_prefix_and_prompt(parser, "as in training")
     add("--max-length", type=int, help="maximum number of tokens that the model reads at a time")
     add_num_beams(parser)
     add("--max-new-tokens", type=int, help="maximum number of tokens in an output")
