@@ -109,15 +109,15 @@ class Study:
     def as_language_model(self, folder: Path) -> dict[str, float]:
         tokenizer, figures = hf.AutoTokenizer.from_pretrained(folder), {}
         for name, texts in {"Bekwel": side(self.test, "bkw"), "English": self.english}.items():
-            result = sl.evaluate(folder, texts, job="causal-lm", dtype="bfloat16")
+            result = sl.evaluate(folder, texts, job="causal-lm")
             figures[f"{name} bits"] = result.scores["bits_per_character"]
             figures[f"{name} tokens"] = sum(map(len, tokenizer(texts).input_ids))
         return figures
 
     def as_translator(self, folder: Path) -> dict[str, Any]:
         references = hf.AutoTokenizer.from_pretrained(folder)(side(self.test, "bkw")).input_ids
-        options = {"max_new_tokens": int(1.2 * max(map(len, references))), "dtype": "bfloat16"}
-        result = sl.evaluate(folder, self.test, job="translation", **LANGUAGES, **options)
+        longest = int(1.2 * max(map(len, references)))
+        result = sl.evaluate(folder, self.test, job="translation", max_new_tokens=longest, **LANGUAGES)
         scores = {"chrF++": result.scores["chrf"], "chrF++ interval": result.intervals["chrf"]}
         return scores | {"translation bits": result.scores["bits_per_character"]}
 

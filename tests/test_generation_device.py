@@ -63,4 +63,4 @@ def test_a_gpus_batch_follows_its_free_memory(monkeypatch):
     cache_of_a_beam = 2 * 12 * 1024 * 2 * 240
     assert 64 < texts(13 * 10**9, 4) < 13 * 10**9 / (4 * cache_of_a_beam)
     assert texts(13 * 10**9, 1) // 4 == texts(13 * 10**9, 4) and texts(0, 1) == 1
-    assert [batch_size.pieces_for(nllb, each, on_a_cpu=64).size for each in (None, 8)] == [1024, 8]
+    assert [batch_size.batch_splitter(nllb, each, on_a_cpu=64).size for each in (None, 8)] == [1024, 8]

@@ -82,7 +82,7 @@ def test_adapters_are_never_added_twice_or_to_a_changed_call(tiny_folder, tmp_pa
     sl.train(task, tmp_path, progress=interrupt_at(2), **CALL)
     with pytest.raises(sl.InputError, match=r"lora: was .*, now None"):
         sl.train(task, tmp_path, **CALL | {"lora": None})
-    with pytest.raises(sl.InputError, match="beside other weights"):
+    with pytest.raises(sl.InputError, match="trained on other weights"):
         sl.train(sl.Translation(task.model, PAIRS, src_lang="en", tgt_lang="de"), tmp_path, **CALL)
 
 

@@ -150,7 +150,8 @@ def desk(models, tmp_path, monkeypatch):
         vars(config).update(steps=2, epochs=None, devices=None, warmup=config.warmup and 1)
 
     def generate_briefly(model, *inputs, **options):  # a random model never stops by itself
-        return generate(model, *inputs, **options | {"max_new_tokens": 4})
+        brief = {"max_new_tokens": 4, "forced_eos_token_id": model.generation_config.eos_token_id}
+        return generate(model, *inputs, **options | brief)
 
     def predict(rows, **_):
         return SimpleNamespace(scores=[len(row["mt"]) / len(row["src"] + row["ref"]) for row in rows])

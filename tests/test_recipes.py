@@ -29,6 +29,7 @@ training:
   lr: 3e-4
 evaluation: {max_new_tokens: 3}
 """
+CHAT_FROM_A_CONFIG = "job: chat\nmodel: {from_config: MODEL}\ndata: {train: chats.jsonl}"
 BRIEF = {"generation": {"max_new_tokens": 3}}
 
 
@@ -242,7 +243,7 @@ BOMB = "\n".join(f"  a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '1'] * 9)}]
         ("steps: 2", "optimizer: torch.optim.SGD", "line 10: Unknown optimizer"),
         ("steps: 2", "lora: {megatron_core: os}", "line 10: megatron_core can load code"),
         ("MODEL", "{from_config: {attn_implementation: a/b}}", "line 2: attn_implementation can name code"),
-        ("MODEL", "{from_config: MODEL}", "line 2: This job needs a pretrained model"),
+        (RECIPE, CHAT_FROM_A_CONFIG, "line 2: This job needs a pretrained model"),
         ("MODEL", "!!python/object/apply:print [1]", "line 2: a recipe can hold only text"),
         ("train.no]", "gone.no]", "line 4: There is no file"),
         ("pairs.tsv", "pair.tsv", "Did you mean 'pairs.tsv'?"),
