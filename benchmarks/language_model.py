@@ -24,6 +24,7 @@ from datasets import Dataset, concatenate_datasets
 from quality.corpora import splits
 
 import seqlab as sl
+from seqlab.text.preparation import prepare_text
 
 SMOL, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 SUBWORDS, PRETRAINING_MINUTES, TUNING_MINUTES = 2000, 4, 6
@@ -111,7 +112,7 @@ class Study:
         for name, texts in {"Bekwel": side(self.test, "bkw"), "English": self.english}.items():
             result = sl.evaluate(folder, texts, job="causal-lm")
             figures[f"{name} bits"] = result.scores["bits_per_character"]
-            figures[f"{name} tokens"] = sum(map(len, tokenizer(texts).input_ids))
+            figures[f"{name} tokens"] = sum(map(len, tokenizer(list(map(prepare_text, texts))).input_ids))
         return figures
 
     def as_translator(self, folder: Path) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 steps: each technique added in turn, for 10 minutes, scored on the validation samples of Yoruba and Bekwel.
 final: subwords=2000 beside subwords="auto", for 30 minutes, scored once on four test sets.
 
-Each run has a folder of its own, and what is done is skipped, so the same command resumes. A run's clock
-covers fitting the tokenizer, tokenizing and training. It does not cover tuning the decoding or scoring.
-The learning rate warms up for 20 updates, and falls linearly to 0 as the time runs out.
+The figures of each run are kept under --results, and a run that has them is skipped. So the same command
+resumes, and an empty --results measures everything again. A run's clock covers fitting the tokenizer,
+tokenizing and training, but not tuning the decoding or scoring. The learning rate warms up for 20 updates,
+and falls linearly to 0 as the time runs out.
 """
 
 import argparse
@@ -20,11 +21,15 @@ from filelock import FileLock
 
 from .corpora import LANGUAGES
 from .recipes import FINAL, RECIPES, STEPS
-from .report import RECORD, plot, table
+from .report import RECORD, plot, store, table
 
 
 def folder_of(options: argparse.Namespace, language: str, name: str) -> Path:
     return options.folder / f"{options.minutes:g}-minutes" / f"{language}-{name}"
+
+
+def figures_of(options: argparse.Namespace, language: str, name: str) -> Path:
+    return options.results / f"{options.minutes:g}-minutes" / f"{language}-{name}.json"
 
 
 def make_model(options: argparse.Namespace, language: str, name: str) -> Path:
@@ -56,14 +61,17 @@ def run_here(options: argparse.Namespace, split: str) -> None:
     from .scoring import score  # loads torch
 
     language, name = options.one
-    score(RECIPES[name], language, options.data, split, make_model(options, language, name))
+    folder = make_model(options, language, name)
+    if not (folder / split / "evaluation.json").exists():
+        score(RECIPES[name], language, options.data, split, folder)
+    store(folder, split, figures_of(options, language, name))
 
 
 def run_all(options: argparse.Namespace, split: str) -> None:
     """Make each missing run in a new process with one thread."""
 
     def run(language: str, name: str) -> None:
-        if not (folder_of(options, language, name) / split / "evaluation.json").exists():
+        if not figures_of(options, language, name).exists():
             command = [sys.executable, "-m", __package__, *sys.argv[1:], "--one", language, name]
             subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
@@ -79,6 +87,7 @@ def parsed_options() -> argparse.Namespace:
     parser.add_argument("what", choices=["steps", "final"])
     parser.add_argument("--data", type=Path, default=os.environ.get("SEQLAB_DATA", "../shared/data"))
     parser.add_argument("--folder", type=Path, default="runs/quality", help="for the models and the scores")
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--languages", nargs="+", choices=LANGUAGES)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES)
     parser.add_argument("--minutes", type=float, help="of each run")
@@ -101,13 +110,17 @@ def main() -> None:
         return run_here(options, split)
     if not options.report:
         run_all(options, split)
-    folders = {
-        language: {name: folder_of(options, language, name) for name in options.recipes}
+    found = {
+        language: {
+            name: json.loads(path.read_bytes())
+            for name in options.recipes
+            if (path := figures_of(options, language, name)).exists()
+        }
         for language in options.languages
     }
-    print(table(folders, split, FINAL[0] if options.what == "final" else None))
+    print(table(found, options.recipes, FINAL[0] if options.what == "final" else None))
     if options.plot:
-        plot(folders, options.plot)
+        plot(found, options.plot)
 
 
 if __name__ == "__main__":
