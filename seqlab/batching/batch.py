@@ -37,12 +37,12 @@ class Side:
 
     @property
     def ids(self) -> Ints:
-        """[sequences, width]: the `input_ids`, or the `labels` if this side has none."""
+        """The `input_ids`, or the `labels` if this side has none, with shape [sequences, width]."""
         return self.arrays["input_ids" if "input_ids" in self.arrays else "labels"]
 
     @property
     def real(self) -> NDArray[np.bool_]:
-        """[sequences, width]: True wherever there is no padding."""
+        """True wherever there is no padding, with shape [sequences, width]."""
         return np.arange(self.ids.shape[1]) < self.lengths[:, None]
 
     @property
