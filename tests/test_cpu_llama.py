@@ -36,6 +36,8 @@ def test_the_error_is_that_of_bf16(family, checkpointing, monkeypatch):
             return [loss, *(each.to_dense() for each in torch.autograd.grad(loss, model.parameters()))]
 
     exact, plain = gradient("fp32", False), gradient("bf16", False)
+    for wanted, found in zip(exact, gradient("fp32", True), strict=True):
+        assert (found - wanted).norm() <= 1e-4 * wanted.norm()
     assert not calls
     fast = gradient("bf16", True)
     assert calls and not any("forward" in vars(module) for module in model.modules())

@@ -43,10 +43,10 @@ class _RMSNorm(torch.autograd.Function):
         return d_states.add_((gradient @ weight)[..., None] * scale / len(weight)), d_weight, None, None
 
 
-def _normalized(norm: Any, states: Tensor) -> Tensor:
+def _normalized(norm: Any, dtype: torch.dtype, states: Tensor) -> Tensor:
     if not states.dtype == norm.weight.dtype == torch.float32:  # frozen in 16 bits, under LoRA
         return type(norm).forward(norm, states)
-    return _RMSNorm.apply(states, norm.weight, norm.variance_epsilon, torch.bfloat16)
+    return _RMSNorm.apply(states, norm.weight, norm.variance_epsilon, dtype)
 
 # %% ../../nbs/models/cpu_llama.ipynb #3dae2389
 _GROUPED = "seqlab_grouped_sdpa"
@@ -110,11 +110,11 @@ AttentionInterface.register(_GROUPED, _grouped_attention)
 AttentionMaskInterface.register(_GROUPED, sdpa_mask)
 
 # %% ../../nbs/models/cpu_llama.ipynb #26567966
-def _in_bf16(forward: Any, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
-    return tuple(each.bfloat16() for each in forward(*arguments, **options))
+def _converted(forward: Any, dtype: torch.dtype, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+    return tuple(each.to(dtype) for each in forward(*arguments, **options))
 
 
-def _faster_methods(stack: Any) -> Methods:
+def _faster_methods(stack: Any, dtype: torch.dtype) -> Methods:
     norms = [
         each for layer in stack.layers for each in (layer.input_layernorm, layer.post_attention_layernorm)
     ]
@@ -124,21 +124,21 @@ def _faster_methods(stack: Any) -> Methods:
         for each in norms
         if type(each).__module__ == type(stack).__module__ and "forward" not in vars(each)
     ]
-    methods: dict[Any, Any] = {(each, "forward"): partial(_normalized, each) for each in plain}
-    return methods | {(stack.rotary_emb, "forward"): partial(_in_bf16, stack.rotary_emb.forward)}
+    methods: dict[Any, Any] = {(each, "forward"): partial(_normalized, each, dtype) for each in plain}
+    return methods | {(stack.rotary_emb, "forward"): partial(_converted, stack.rotary_emb.forward, dtype)}
 
 
 @contextmanager
-def faster_llama(model: PreTrainedModel, position_ids: Tensor | None) -> Iterator[None]:
-    """Within the block, a `model` that is built like Llama runs faster under bf16 autocast on a CPU.
+def faster_llama(model: PreTrainedModel, position_ids: Tensor | None, dtype: torch.dtype) -> Iterator[None]:
+    """Within the block, a `model` that is built like Llama runs faster on a CPU that computes in `dtype`.
 
     `position_ids` [batch, length] are those of a packed batch. Any other model is left as it is.
     """
     stack: Any = model.base_model
     with ExitStack() as changes:
         if family_of(model.config).has_llama_layers and type(stack).__module__.startswith("transformers."):
-            changes.enter_context(using_methods(_faster_methods(stack)))
-            if position_ids is not None and attention_of(model) == "sdpa":
+            changes.enter_context(using_methods(_faster_methods(stack, dtype)))
+            if position_ids is not None and dtype == torch.bfloat16 and attention_of(model) == "sdpa":
                 examples, layers = _Examples(position_ids), [layer.self_attn for layer in stack.layers]
                 methods = {(each, "forward"): partial(each.forward, examples=examples) for each in layers}
                 changes.enter_context(using_methods(methods))

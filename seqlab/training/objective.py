@@ -25,7 +25,7 @@ from ..models.families import family_of, logit_scale_and_cap
 from ..models.isolation import isolating_arguments, uses_flash
 from ..models.layers import Methods, only_labelled_positions, uses_checkpointing, using_methods
 from ..models.lora import methods_without_copies, without_input_casts
-from ..models.precision import autocast
+from ..models.precision import DTYPES, autocast
 from .task import Inputs, Task, label_shift
 
 # %% ../../nbs/training/objective.ipynb #9de7d65c
@@ -171,9 +171,9 @@ class _PreparedModel(nn.Module):
                 stack.enter_context(attention.using_attention(self._configs, self._attention))
             if batch.layout == EXACT and batch.tensors[0].is_cpu and self.cpu_shortcuts:
                 stack.enter_context(using_methods(self._capture.without_product(self.model)))
-                if self.precision == "bf16":
+                if self.precision == "bf16" or (self.precision, self.model.dtype) == ("fp32", torch.float32):
                     positions = batch.inputs.get("position_ids") if batch.is_packed else None
-                    stack.enter_context(faster_llama(self.model, positions))
+                    stack.enter_context(faster_llama(self.model, positions, DTYPES[self.precision]))
             if self.low_memory:
                 stack.enter_context(
                     self.model.get_output_embeddings().register_forward_pre_hook(self._capture)
