@@ -180,6 +180,17 @@ def test_a_number_of_subwords_keeps_the_released_settings(folders):
     assert not torch.equal(plain.model.shared.weight, aligned.model.shared.weight)
 
 
+def test_auto_turns_the_recipe_on_unless_the_caller_chooses(folders, tmp_path):
+    def task(**options):
+        return translation(folders["t5"], pairs=word_pairs(), subwords="auto", **options)
+
+    assert task(valid=PAIRS).tunes_generation and not task().tunes_generation
+    assert not task(valid=PAIRS, scored_rows=0).tunes_generation
+    assert not task(valid=PAIRS, generation={"num_beams": 2}).tunes_generation
+    assert sl.train(task(), tmp_path / "default", steps=1).settings["dropout"] == 0
+    assert sl.train(task(), tmp_path / "own", steps=1, dropout=0.2).settings["dropout"] == 0.2
+
+
 def test_aligned_embeddings_are_saved_with_an_adapter(tmp_path):
     task = prompted(pairs=word_pairs(), subwords="auto")
     start = task.model.get_input_embeddings().weight.detach().clone()

@@ -33,9 +33,17 @@ def _add(name: str, base: str, label: str, **changes: Any) -> None:
     RECIPES[name] = replace(old, label=label, builds_on=base, **options, **changes)
 
 
-_add("auto", "today", '+ `subwords="auto"`', task={"subwords": "auto", "align_embeddings": False})
-_add("aligned", "auto", "+ aligned embeddings", task={"align_embeddings": True})
+# `subwords="auto"` would turn the later steps on too, so they are set by hand. t5-small's own dropout is 0.1.
+_ALIGNED = {"task": {"subwords": "auto", "generation": {}}, "training": {"dropout": 0.1}}
+_add("aligned", "today", '+ `subwords="auto"`, with aligned embeddings', **_ALIGNED)
+_add("unaligned", "aligned", "The same without alignment", task={"align_embeddings": False})
 _add("nodrop", "aligned", "+ `dropout=0`", training={"dropout": 0})
+_add("smoothed", "nodrop", "+ `label_smoothing=0.1`", training={"label_smoothing": 0.1})
+_add("sampled", "nodrop", "+ `subword_sampling=0.1`", task={"subword_sampling": 0.1})
+_add("embeddings", "nodrop", "+ a tenth of the time on the embeddings alone", embeddings_first=0.1)
+_add("shuffled", "nodrop", "+ shuffled batches, for as many updates", shuffles=True)
+_add("averaged", "nodrop", "+ averaged weights", averages=True)
+_add("tuned", "nodrop", '+ `generation="auto"`', tunes_decoding=True)
 
-STEPS = ["today", "auto", "aligned", "nodrop"]
-FINAL = ["today"]
+STEPS = [name for name in RECIPES if name != "usual"]
+FINAL = ["today", "tuned"]

@@ -132,6 +132,7 @@ class _Decoding(_Directions):
 
 # %% ../../nbs/tasks/translation.ipynb #de807758
 Pairs = Source | Corpus | Sequence[Source | Corpus]
+_NEW_LANGUAGE_TRAINING = {"dropout": 0.0}  # measured by benchmarks/quality
 
 
 class Translation(_Decoding):
@@ -151,7 +152,8 @@ class Translation(_Decoding):
         columns: The corpus's own names for its two sides, if they are not the codes.
         tokenizer: A tokenizer to use in place of the model's own.
         extend: Whether to add the characters and language codes that the tokenizer lacks.
-        subwords: How many new subwords to learn from the corpus, or "auto" to choose the number.
+        subwords: How many new subwords to learn from the corpus, or "auto" for the new-language recipe. It
+            chooses the number, aligns the embeddings, trains without dropout and tunes the decoding.
         subword_sampling: How often words are split differently in training, from 0 to 1. Try 0.1.
         align_embeddings: Whether new tokens start from the embeddings of the words that they translate. The
             default is True with `subwords="auto"`.
@@ -238,6 +240,10 @@ class Translation(_Decoding):
         self._choose_sampling(subword_sampling)
         if vocabulary.subwords == AUTO if align_embeddings is None else align_embeddings:
             self._align_embeddings()
+        if vocabulary.subwords == AUTO:
+            self.training_defaults = _NEW_LANGUAGE_TRAINING
+            if generation is None and self._valid is not None and scored_rows != 0:
+                generation = "auto"
         self._choose_generation(generation, scored_rows)
         choose_best_by(self, best_by)
         names = (f"translation_{each.src_lang}_to_{each.tgt_lang}" for each in self._directions)

@@ -1,4 +1,4 @@
-# Fine-tunes a model for a language that it does not know. Give each ???
+# Fine-tunes a model for a language that it does not know. Give a value for each ???, as in:
 #   seqlab run new-language train=pairs.tsv valid=dev.tsv src_lang=en tgt_lang=yo
 version: 1
 job: translation
