@@ -110,7 +110,7 @@ def _draw(rows: list[tuple[Row, Runs]], path: Path) -> None:
 
     rows = rows[::-1]
     plot, [axes] = new_plot(width=7.5, height=1 + 0.33 * len(rows))
-    axes.set_position((0.36, *axes.get_position().bounds[1:2], 0.6, axes.get_position().height))
+    axes.set_position((0.49, *axes.get_position().bounds[1:2], 0.48, axes.get_position().height))
     for place, (_, runs) in enumerate(rows):
         ratio = _ratio(runs, _whole)
         axes.barh(place, ratio, 0.6, color=COLOURS[0])
@@ -119,8 +119,8 @@ def _draw(rows: list[tuple[Row, Runs]], path: Path) -> None:
     axes.set_yticks(range(len(rows)), [row.title for row, _ in rows])
     label(
         axes,
-        title="seqlab's speed over the tuned peer's",
-        x="Whole call, on a CPU. The dotted line is the peer.",
+        title="Times the peer's speed",
+        x="Whole call. Dotted: the peer.",
     )
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(plot.png())
