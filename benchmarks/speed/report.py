@@ -110,7 +110,7 @@ def _draw(rows: list[tuple[Row, Runs]], path: Path) -> None:
 
     rows = rows[::-1]
     plot, [axes] = new_plot(width=7.5, height=1 + 0.33 * len(rows))
-    axes.set_position((0.49, *axes.get_position().bounds[1:2], 0.48, axes.get_position().height))
+    axes.set_position((0.53, *axes.get_position().bounds[1:2], 0.44, axes.get_position().height))
     for place, (_, runs) in enumerate(rows):
         ratio = _ratio(runs, _whole)
         axes.barh(place, ratio, 0.6, color=COLOURS[0])
