@@ -100,7 +100,7 @@ $(COLAB)/.installed: $(COLAB)/.before settings.ini setup.py
 	! $(COLAB_PIP) freeze | grep --invert-match --line-regexp --fixed-strings --file - $<
 	@echo "Installing seqlab changed none of the $$(wc -l < $<) packages that were there."
 	$(COLAB_PIP) install --quiet --requirement scripts/colab.txt --editable '.[dask,ctranslate2,bitsandbytes]' \
-		pytest pytest-xdist hypothesis playwright tensorboard 'notebook==6.5.*'
+		pytest pytest-xdist hypothesis grimp playwright tensorboard 'notebook==6.5.*'
 	$(COLAB_PIP) install --quiet --no-deps trl==1.20.0  # only its chat templates are read
 	touch $@
 

@@ -2,6 +2,7 @@ import gc
 import io
 import logging
 import os
+import random
 from functools import cache
 from pathlib import Path
 
@@ -55,7 +56,18 @@ def folders(tiny_folder):
 
 
 @pytest.fixture
-def gpu_path(monkeypatch):
+def host_draws(monkeypatch):
+    """Colab's transformers draws for LayerDrop even at a rate of 0. That is on the host, and is no wait."""
+    import torch
+
+    rand, host = torch.rand, random.Random(0)
+    monkeypatch.setattr(
+        torch, "rand", lambda *size, **more: rand(*size, **more) if more or size != ([],) else host.random()
+    )
+
+
+@pytest.fixture
+def gpu_path(monkeypatch, host_draws):
     """Training takes a GPU's path, on the CPU."""
     from gpu_path import take_gpu_path
 

@@ -1,5 +1,7 @@
 """Every family goes through extension, training with and without LoRA, saving, reloading and generation."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +38,11 @@ def logits(model, task):
         return model.eval()(**next(task.batches())).logits
 
 
+def can_be_packed(family):
+    """In Colab's transformers, gpt-oss builds its mask without the positions, so seqlab must pad it."""
+    return family != "gpt_oss" or '"position_ids": position_ids' in inspect.getsource(hf.GptOssModel)
+
+
 def loss_of_each_example_alone(task, batch):
     def summed(inputs):
         return task.model(**inputs).loss * (inputs["labels"] != NO_LOSS).sum()
@@ -45,7 +52,8 @@ def loss_of_each_example_alone(task, batch):
         return sum(summed({name: torch.tensor(ids) for name, ids in row.items()}) for row in rows)
     if isinstance(task, sl.CausalLM):
         side = batch.sides["text"]
-        starts = np.flatnonzero(side.arrays["position_ids"][side.real] == 0)
+        positions = side.arrays["position_ids"] if "position_ids" in side.arrays else side.real.cumsum(1) - 1
+        starts = np.flatnonzero(positions[side.real] == 0)
         windows = (torch.tensor(ids[None]) for ids in np.split(side.ids[side.real], starts[1:]))
         return sum(task.model(input_ids=ids, labels=ids).loss * (ids.numel() - 1) for ids in windows)
     if task.model.config.model_type == "prophetnet":  # its own result depends on the padding
@@ -77,7 +85,7 @@ def test_the_fast_loss_of_a_whole_batch_is_the_models_own_at_large_logits(saved,
     task.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: (given[0] * 30,))
     assert low_memory_loss_is_exact(task, next(task.updates(batch_tokens=4096, seed=0, epoch=0)))
     assert_own_loss(task, low_memory=True)
-    assert not isinstance(task, sl.Chat) or task.describe()["packed"]
+    assert not isinstance(task, sl.Chat) or task.describe()["packed"] == can_be_packed(family)
 
 
 @pytest.mark.parametrize("lora", [None, 2])
@@ -126,7 +134,7 @@ def test_a_decoder_is_pretrained_with_new_subwords_and_reloads(saved, tmp_path, 
     task = sl.CausalLM(folder, ["ɓaɓa ŋɔ one " * count for count in range(1, 7)], subwords=4, max_length=12)
     run = sl.train(task, tmp_path, **CALL)
     assert_own_loss(task, low_memory=True)
-    assert task.describe()["packed"] and len(task.report.tokens_added) == 4
+    assert task.describe()["packed"] == can_be_packed(family) and len(task.report.tokens_added) == 4
     torch.testing.assert_close(
         logits(auto_class.from_pretrained(run.model_dir), task), logits(task.model, task)
     )

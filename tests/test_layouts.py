@@ -173,7 +173,9 @@ def pass_on_meta(task, names, batch, monkeypatch):
 
 
 @pytest.mark.parametrize(("case", "name"), CASES)
-def test_a_pass_runs_on_tensors_that_have_no_values(case, name, folders, tiny_folder, monkeypatch):
+def test_a_pass_runs_on_tensors_that_have_no_values(
+    case, name, folders, tiny_folder, monkeypatch, host_draws
+):
     """Any wait for the device would raise. The flat layout calls torch's real FlashAttention operator."""
     task, names, batch = prepared(case, name, folders, tiny_folder, monkeypatch)
     real, mode = task.model, FakeTensorMode()

@@ -30,6 +30,7 @@ from ..disk.scratch import ScratchFolder
 from ..errors import InputError, unknown_name
 from ..models.families import FAMILIES, family_of
 from ..models.loading import load_config, load_tokenizer
+from ..models.tokenizer_classes import is_of_class
 from ..models.weights import shallow_copy
 from ..notices import notify
 from ..vocab.encoding import special_tokens
@@ -71,7 +72,7 @@ def _encoder_decoder_specification(model: PreTrainedModel, tokenizer: PreTrained
     spec.config.layer_norm_epsilon = getattr(model.config, "layer_norm_epsilon", 1e-5)
     # mBART starts from the target's code, which CTranslate2's users give as a prefix.
     start = tokens[model.generation_config.decoder_start_token_id]
-    spec.config.decoder_start_token = None if isinstance(tokenizer, MBartTokenizer) else start
+    spec.config.decoder_start_token = None if is_of_class(tokenizer, MBartTokenizer) else start
     return spec
 
 
@@ -232,7 +233,7 @@ class ExportedModel:
     def _translate(
         self, sources: list[list[str]], settings: GenerationConfig, **options: Any
     ) -> list[list[str]]:
-        start = [settings.decoder_start_token_id] * isinstance(self.tokenizer, MBartTokenizer)
+        start = [settings.decoder_start_token_id] * is_of_class(self.tokenizer, MBartTokenizer)
         forced = [] if settings.forced_bos_token_id is None else [settings.forced_bos_token_id]
         results = self._engine.translate_batch(
             sources,
