@@ -42,7 +42,7 @@ def make_model(options: argparse.Namespace, language: str, name: str) -> Path:
     with FileLock(folder / ".lock"):  # another recipe may need the same model
         if (folder / RECORD).exists():
             return folder
-        if recipe.averages or recipe.tunes_decoding:
+        if recipe.averages or recipe.tunes_decoding or recipe.decoding:
             trained = make_model(options, language, str(recipe.builds_on))
             record = json.loads((trained / RECORD).read_text())
             record |= derive(recipe, language, options.data, trained, folder)

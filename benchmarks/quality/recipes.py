@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Recipe:
-    """Options of `sl.Translation` and `sl.train`. One that averages or tunes reuses the run it builds on."""
+    """Options of `sl.Translation` and `sl.train`. One that only averages or decodes reuses a run."""
 
     label: str
     task: Mapping[str, Any] = field(default_factory=dict)
@@ -19,6 +19,7 @@ class Recipe:
     shuffles: bool = False  # such a run gets the updates of the one that it builds on, as padding slows it
     averages: bool = False
     tunes_decoding: bool = False
+    decoding: Mapping[str, Any] = field(default_factory=dict)  # in place of greedy search
 
 
 RECIPES = {
@@ -43,6 +44,8 @@ _add("sampled", "nodrop", "+ `subword_sampling=0.1`", task={"subword_sampling": 
 _add("embeddings", "nodrop", "+ a tenth of the time on the embeddings alone", embeddings_first=0.1)
 _add("shuffled", "nodrop", "+ shuffled batches, for as many updates", shuffles=True)
 _add("averaged", "nodrop", "+ averaged weights", averages=True)
+_BEAMS = {"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3, "max_length_ratio": 2.0}
+_add("beams", "nodrop", "+ 4 beams, length penalty 2, no repeated trigrams", decoding=_BEAMS)
 _add("tuned", "nodrop", '+ `generation="auto"`', tunes_decoding=True)
 
 STEPS = [name for name in RECIPES if name != "usual"]

@@ -33,8 +33,8 @@ def derive(recipe: Recipe, language: str, data: Path, trained: Path, folder: Pat
 
 def score(recipe: Recipe, language: str, data: Path, split: str, folder: Path) -> None:
     """Evaluate the model in `folder` on the sample of `split`, and save the result there."""
-    examples, options = splits(language, data)[1 if split == "valid" else 2], {}
-    if not recipe.tunes_decoding:  # greedy, and a little longer than the longest reference
+    examples, options = splits(language, data)[1 if split == "valid" else 2], dict(recipe.decoding)
+    if not (recipe.tunes_decoding or options):  # greedy, and a little longer than the longest reference
         tokenizer = hf.AutoTokenizer.from_pretrained(folder / "model")
         targets = tokenizer([prepare_text(row[language]) for row in examples["translation"]]).input_ids
         options = {"num_beams": 1, "max_new_tokens": int(1.2 * max(map(len, targets)))}
