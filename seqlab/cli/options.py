@@ -128,7 +128,9 @@ def add_valid_split(parser: ArgumentParser) -> None:
 
 def require_valid(arguments: Namespace) -> None:
     """Refuse a flag that chooses a part of `--valid`, if there is no `--valid`."""
-    for name in given(arguments, "valid_split", "valid_books") if "valid" not in arguments else ():
+    if "valid" in arguments:
+        return
+    for name in given(arguments, "valid_split", "valid_books"):
         raise InputError(
             f"--{name.replace('_', '-')} chooses a part of --valid, which is missing. "
             "Add --valid, even if it names the same files as --train."

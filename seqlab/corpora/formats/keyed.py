@@ -120,7 +120,8 @@ def joined_rows(
         first = (entries[0] or entries[1])[0]
         if is_chosen(first.reference):
             merged += len(keys) - 1
-            alone += [first.reference] * (not all(entries))
+            if not all(entries):
+                alone.append(first.reference)
         texts = [" ".join(entry.text for entry in side if entry.text) for side in entries]
         other = (entries[1] or entries[0])[0]
         yield Row(first.line, texts, first.file, first.reference, (other.file, other.line))
