@@ -225,7 +225,7 @@ def test_a_config_gets_seeded_weights_and_learns_to_continue_and_stop(tmp_path):
             "left to right",
         ),
         ({"model": hf.LlamaConfig(), "trim": True}, "trim= is for a pretrained model"),
-        ({"model": hf.LlamaConfig(), "quantize": "4bit"}, "Leave them out when you give a config"),
+        ({"model": hf.LlamaConfig(), "quantize": "4bit"}, "quantize= is for a pretrained model"),
         ({"documents": [sl.Corpus(WORDS, tag="<bt>")]}, "Leave out tag="),
         ({"valid": sl.Corpus(WORDS, weight=2)}, "Validation reads each document once"),
         ({"max_length": 1}, "max_length"),

@@ -25,7 +25,7 @@ from seqlab.batching.rows import RowWriter
 from seqlab.corpora import storage
 from seqlab.disk.errors import DiskError, writing
 from seqlab.disk.scratch import ScratchFolder, temporary_folder
-from seqlab.shards import writing as shard_writing
+from seqlab.shards import publishing
 from seqlab.shards.token_writing import write_token_file
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "de"}
@@ -194,12 +194,12 @@ def test_a_resumed_shard_job_replaces_only_its_own_files(name, tmp_path, monkeyp
     def write(shards):
         sl.write_shards(documents(20), tmp_path, tokenizer=tokenizer_of("bert"), shards=shards, workers=1)
 
-    def stop_before_the_manifest(path, record, write_json=shard_writing._write_json):
-        if path.name == shard_writing.MANIFEST:
+    def stop_before_the_manifest(path, record, write_json=publishing._write_json):
+        if path.name == publishing.MANIFEST:
             raise KeyboardInterrupt
         write_json(path, record)
 
-    (tmp_path / shard_writing.UNFINISHED).mkdir()
+    (tmp_path / publishing.UNFINISHED).mkdir()
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
     with pytest.raises(sl.InputError, match=f"{name} is in the way"):
@@ -207,7 +207,7 @@ def test_a_resumed_shard_job_replaces_only_its_own_files(name, tmp_path, monkeyp
     assert (tmp_path / name).read_text() == "mine"
     (tmp_path / name).unlink()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shard_writing, "_write_json", stop_before_the_manifest)
+        patch.setattr(publishing, "_write_json", stop_before_the_manifest)
         write(3)
     write(2)
     assert sorted(path.name for path in tmp_path.glob("shard-*")) == ["shard-0.parquet", "shard-1.parquet"]

@@ -270,11 +270,16 @@ def test_a_repetition_penalty_allows_outputs_to_end_at_different_steps(trained):
     assert all(translator.translate(SOURCES, mbr=2, **options))
 
 
-def test_the_last_token_needs_no_embedding():
+def test_only_the_image_token_needs_no_embedding():
     tokenizer = tiny_tokenizer()
     model = tiny_model(tokenizer, "gemma3_text")
     tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
     assert sl.Translation(model, PAIRS, tokenizer=tokenizer, extend=False, **LANGUAGES).report.kept == 4
+    (other := tiny_tokenizer()).add_tokens(["<call>"], special_tokens=True)
+    with pytest.raises(InputError, match="so that both grow"):
+        sl.Translation(
+            tiny_model(tiny_tokenizer(), "gemma3_text"), PAIRS, tokenizer=other, extend=False, **LANGUAGES
+        )
 
 
 def test_an_export_has_the_model_s_head_size_or_is_refused(tmp_path):

@@ -46,6 +46,7 @@ _add("shuffled", "nodrop", "+ shuffled batches, for as many updates", shuffles=T
 _add("averaged", "nodrop", "+ averaged weights", averages=True)
 _BEAMS = {"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3, "max_length_ratio": 2.0}
 _add("beams", "nodrop", "+ 4 beams, length penalty 2, no repeated trigrams", decoding=_BEAMS)
+_add("mbr", "nodrop", "+ `mbr=32`", decoding={"mbr": 32, "max_length_ratio": 2.0})
 _add("tuned", "nodrop", '+ `generation="auto"`', tunes_decoding=True)
 
 STEPS = [name for name in RECIPES if name != "usual"]

@@ -68,28 +68,15 @@ def input_side(ids: Ints, lengths: Ints, **arrays: Ints) -> Side:
     mask = (np.arange(ids.shape[1]) < lengths[:, None]).astype(np.int64)
     return Side(lengths, {"input_ids": ids, "attention_mask": mask, **arrays})
 
-# %% ../../nbs/batching/batch.ipynb #2018ecb8
+# %% ../../nbs/batching/batch.ipynb #33656946
 @dataclass(frozen=True, eq=False)
-class Batch:
-    """The sequences of one update, and where they came from. `Task.updates` yields these.
-
-    Attributes:
-        sides: Each `Side` by a name of your choice, with the source before the target.
-        lines: [sequences]. The line of each sequence in the user's file.
-        per_row: Model arguments with one value for each sequence, such as `next_sentence_label`.
-        groups: [sequences]. A name for each sequence. The loss of each name is also logged on its own.
-        book: Knows the file and line of each of the `codes`. `addressed` sets both.
-        codes: [sequences]. The address of each sequence, as a number.
-        shares: The names in `groups` whose share of each update is logged.
-    """
+class _Sequences:
+    """The part of a `Batch` that the model reads."""
 
     sides: dict[str, Side]
     lines: Ints
     per_row: dict[str, Ints] = field(default_factory=dict)
     groups: NDArray[np.str_] | None = None
-    book: AddressBook | None = None
-    codes: Ints | None = None
-    shares: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -108,6 +95,29 @@ class Batch:
     def arrays(self) -> dict[str, Ints]:
         """All the model's arguments by name, as NumPy arrays."""
         return {name: ids for side in self.sides.values() for name, ids in side.arrays.items()} | self.per_row
+
+    def tensors(self, device: torch.device | None = None) -> dict[str, torch.Tensor]:
+        """Return the model's arguments by name, as tensors on `device`."""
+        return {name: torch.tensor(ids, device=device) for name, ids in self.arrays.items()}
+
+# %% ../../nbs/batching/batch.ipynb #2018ecb8
+@dataclass(frozen=True, eq=False)
+class Batch(_Sequences):
+    """The sequences of one update, and where they came from. `Task.updates` yields these.
+
+    Attributes:
+        sides: Each `Side` by a name of your choice, with the source before the target.
+        lines: [sequences]. The line of each sequence in the user's file.
+        per_row: Model arguments with one value for each sequence, such as `next_sentence_label`.
+        groups: [sequences]. A name for each sequence. The loss of each name is also logged on its own.
+        book: Knows the file and line of each of the `codes`. `addressed` sets both.
+        codes: [sequences]. The address of each sequence, as a number.
+        shares: The names in `groups` whose share of each update is logged.
+    """
+
+    book: AddressBook | None = None
+    codes: Ints | None = None
+    shares: tuple[str, ...] = ()
 
     def addressed(self, book: AddressBook) -> Self:
         """Return a copy with real line numbers, for a batch whose `lines` are address codes from `book`."""
@@ -136,10 +146,6 @@ class Batch:
         """Return the addresses of all examples, sorted by file and line."""
         lines = (line for row in range(len(self)) for line in self.lines_in(row))
         return sorted(lines, key=lambda line: (origin_of(line), line))
-
-    def tensors(self, device: torch.device | None = None) -> dict[str, torch.Tensor]:
-        """Return the model's arguments by name, as tensors on `device`."""
-        return {name: torch.tensor(ids, device=device) for name, ids in self.arrays.items()}
 
     def take(self, rows: Ints) -> Self:
         """Return the sequences with the numbers in `rows`, padded no wider than they need."""

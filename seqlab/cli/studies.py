@@ -11,7 +11,7 @@ from argparse import Namespace
 from typing import Any
 
 import seqlab as sl
-from .generating import add_prefix_and_prompt
+from .generating import add_prefix_and_prompt, add_shots
 from seqlab.cli.options import (
     FORMAT,
     Commands,
@@ -34,6 +34,7 @@ from ..errors import InputError
 _OPTIONS = (
     *("job", "references", "metrics", "tokenize", "spm_model", "stem", "combine", "seed", "output_dir"),
     *("src_lang", "tgt_lang", "columns", "column", "split", "books", *FORMAT),
+    "shots",
     *("prefix", "prompt", "max_length", "device", "dtype", "batch_size", "num_beams", "max_new_tokens"),
 )
 
@@ -53,7 +54,7 @@ def _evaluate(arguments: Namespace) -> None:
     labelled = ((f"By {by}", table.rename(columns=result.scores.labels)) for by, table in breakdowns.items())
     print(f"{result}\n\n{sections_text(labelled)}".rstrip())
 
-
+# %% ../../nbs/cli/studies.ipynb #347add8b
 def add_evaluate(commands: Commands) -> None:
     parser = add_command(commands, "evaluate", _evaluate)
     add = parser.add_argument
@@ -86,6 +87,7 @@ def add_evaluate(commands: Commands) -> None:
     for add_flags in (add_books, add_split, add_format, add_encoding):
         add_flags(parser)
     add_prefix_and_prompt(parser, "as in training")
+    add_shots(parser)
     add("--max-length", type=int, help="maximum number of tokens that the model reads at a time")
     add_num_beams(parser)
     add("--max-new-tokens", type=int, help="maximum number of tokens in an output")

@@ -7,7 +7,7 @@ __all__ = ['add_translation', 'add_translate', 'add_back_translate', 'add_export
 
 # %% ../../nbs/cli/translation.ipynb #d6c9b1a0
 from argparse import BooleanOptionalAction, Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -37,6 +37,7 @@ from seqlab.cli.options import (
     add_format,
     add_languages,
     add_loading,
+    add_num_beams,
     add_pairing,
     add_valid_split,
     add_vocabulary,
@@ -64,6 +65,12 @@ def _translation(arguments: Namespace) -> Any:
     options = given(arguments, "src_lang", "tgt_lang", *VOCABULARY, "prefix", "prompt", "moses")
     options |= given(arguments, "generation", "scored_rows", "max_length", "max_target_length")
     options |= given(arguments, "subword_sampling")
+    if decoding := given(arguments, "num_beams", "max_new_tokens"):
+        if "generation" in arguments:
+            raise InputError(
+                "--generation auto chooses the beams and the length limit. Leave out the other flags."
+            )
+        options["generation"] = decoding
     related = dict(getattr(arguments, "related", ()))
     return sl.Translation(
         arguments.model, pairs, valid=valid, related=related, **options | given(arguments, *LOADING)
@@ -108,6 +115,8 @@ def add_translation(jobs: Commands) -> None:
     )
     add_prefix_and_prompt(parser, "depends on the model")
     add("--generation", choices=["auto"], help="choose the decoding settings on the validation data")
+    add_num_beams(parser)
+    add("--max-new-tokens", type=int, help="maximum number of tokens in a translation")
     add(
         "--moses",
         action=BooleanOptionalAction,
@@ -146,13 +155,12 @@ def _draft(arguments: Namespace) -> Any:
     return Draft(arguments.file, kind, reading.encoding) if kind.verses else None
 
 
-def _report_draft(draft: Any, flagged: Sequence[str]) -> None:
+def _report_draft(draft: Any, has_flags: bool) -> None:
     sentences = [f"Drafted {counted(len(draft.texts), 'text')}. Character styles such as \\nd are left out."]
     if draft.asides:
         sentences.append(f"Notes, figures and references left in the source language: {draft.asides:,}.")
-    if flagged:
-        shown = ", ".join(flagged[:5]) + ", ..." * (len(flagged) > 5)
-        sentences.append(f"The texts with flags are {shown}; --flags lists them all in a file.")
+    if has_flags:
+        sentences.append("--flags lists all the flagged texts in a file.")
     notify(" ".join(sentences))
 
 # %% ../../nbs/cli/translation.ipynb #1371286d
@@ -171,7 +179,8 @@ def _translate(arguments: Namespace) -> None:
     with open_output(arguments) as output, ExitStack() as stack:
         flags = stack.enter_context(new_file(named[-1])) if "flags" in arguments else None
         places, drafted = iter(draft.places) if draft else map(str, count(1)), list[Any]()
-        for chunk in _translator(arguments).stream(texts(), total, **generation_options(arguments)):
+        verses = draft.places if draft else ()
+        for chunk in _translator(arguments).stream(texts(), total, verses, **generation_options(arguments)):
             if draft:
                 drafted += chunk
             else:
@@ -181,7 +190,7 @@ def _translate(arguments: Namespace) -> None:
                 write_lines(flags, (f"{place}\t{flag}" for result, place in placed for flag in result.flags))
         if draft:
             write_lines(output, draft.lines([each.text for each in drafted]))
-            _report_draft(draft, [at for at, each in zip(draft.places, drafted, strict=True) if each.flags])
+            _report_draft(draft, any(each.flags for each in drafted))
 
 
 def add_translate(commands: Commands) -> None:

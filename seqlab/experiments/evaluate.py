@@ -146,6 +146,9 @@ def _scored(
     return Evaluation(job.name, name, test.name, rows, measures, results.settings, test.notes + results.notes)
 
 # %% ../../nbs/experiments/evaluate.ipynb #dedd3fd4
+_SHOT_LAYOUT = ("src_lang", "tgt_lang", "encoding")
+
+
 def _split_options(
     job: Job, config: Any, test: Any, options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -157,7 +160,11 @@ def _split_options(
         sides = dict(zip(("src_lang", "tgt_lang"), sides_of(test), strict=False))
         reading = (_trained_languages(config) or sides) | reading
     languages = {name: value for name, value in reading.items() if name.endswith("_lang")}
-    return reading, languages | {name: value for name, value in options.items() if name not in names}
+    running = languages | {name: value for name, value in options.items() if name not in names}
+    if isinstance(running.get("shots"), str | os.PathLike) and job.name in ("translation", "summarization"):
+        layout = {name: value for name, value in reading.items() if name in _SHOT_LAYOUT}
+        running["shots"] = job.reader(running["shots"], **layout)
+    return reading, running
 
 
 def _test_set(job: Job, test: Any, reading: Mapping[str, Any], references: Any, is_guessed: bool) -> TestSet:

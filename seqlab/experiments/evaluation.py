@@ -75,6 +75,13 @@ FORMAT, RECORD = 1, "evaluation.json"
 COLUMNS = ("prediction", "flags", "length", "score")  # what an evaluation adds to a test set's columns
 
 
+def _summary(evaluation: "Evaluation") -> Iterator[str]:
+    yield f"{evaluation.system} on {evaluation.test}: {counted(len(evaluation.rows), 'example')}"
+    if len(flags := evaluation.rows["flags"].explode().value_counts()):
+        yield "Flags: " + ", ".join(f"{flag} {count:,}" for flag, count in flags.items())
+    yield from evaluation.notes
+
+# %% ../../nbs/experiments/evaluation.ipynb #4a3c91a1
 @dataclass(eq=False, repr=False)
 class Evaluation:
     """The results of one system on one test set, as `sl.evaluate` returns them.
@@ -135,18 +142,12 @@ class Evaluation:
         """Return a table of scores for groups of examples. `by` is "length", "flags" or any other column."""
         return _breakdown(self.outputs, self.measures, by)
 
-    def _summary(self) -> Iterator[str]:
-        yield f"{self.system} on {self.test}: {counted(len(self.rows), 'example')}"
-        if len(flags := self.rows["flags"].explode().value_counts()):
-            yield "Flags: " + ", ".join(f"{flag} {count:,}" for flag, count in flags.items())
-        yield from self.notes
-
     def __repr__(self) -> str:
-        title, *remarks = map(visible, self._summary())
+        title, *remarks = map(visible, _summary(self))
         return "\n".join([title, repr(self.scores), *remarks])
 
     def _repr_html_(self) -> str:
-        title, *remarks = (f"<div>{as_html(line)}</div>" for line in self._summary())
+        title, *remarks = (f"<div>{as_html(line)}</div>" for line in _summary(self))
         return f"<b>{title}</b>{self.scores._repr_html_()}{''.join(remarks)}"
 
     def save(self, folder: str | os.PathLike[str]) -> Path:

@@ -154,8 +154,31 @@ def _notes(blocks: list[_Block]) -> Iterator[str]:
         for each in measures
     )
 
+# %% ../../nbs/experiments/evaluation_comparison.ipynb #526fb117
+class _ScoreTable(ResultsTable):
+    """The part of a comparison that is written as CSV, Markdown or LaTeX."""
+
+    _blocks: list[_Block]
+    _labels: dict[str, str]
+
+    def _numbers(self) -> pd.DataFrame:
+        return _by_system(self._blocks, _Block.numbers)
+
+    def _paper_table(self) -> PaperTable:
+        names = _by_system(self._blocks, lambda *_: {}).reset_index()
+        cells = (
+            [block.cell(name, key) for key in self._labels]
+            for block in self._blocks
+            for name in block.evaluations
+        )
+        rows = [
+            [*map(Cell, row), *own] for row, own in zip(names.itertuples(index=False), cells, strict=True)
+        ]
+        header = [*names.columns, *self._labels.values()]
+        return PaperTable(header, rows, list(_notes(self._blocks)), len(names.columns))
+
 # %% ../../nbs/experiments/evaluation_comparison.ipynb #85fb14bf
-class EvaluationComparison(ResultsTable):
+class EvaluationComparison(_ScoreTable):
     """A comparison of evaluations, as `sl.compare` returns it.
 
     Args:
@@ -209,22 +232,6 @@ class EvaluationComparison(ResultsTable):
                 raise unknown_name(f"score of {name}", key, table.columns[1:])
             columns[name] = table[key]
         return pd.concat(columns, axis=1, sort=False)
-
-    def _numbers(self) -> pd.DataFrame:
-        return _by_system(self._blocks, _Block.numbers)
-
-    def _paper_table(self) -> PaperTable:
-        names = _by_system(self._blocks, lambda *_: {}).reset_index()
-        cells = (
-            [block.cell(name, key) for key in self._labels]
-            for block in self._blocks
-            for name in block.evaluations
-        )
-        rows = [
-            [*map(Cell, row), *own] for row, own in zip(names.itertuples(index=False), cells, strict=True)
-        ]
-        header = [*names.columns, *self._labels.values()]
-        return PaperTable(header, rows, list(_notes(self._blocks)), len(names.columns))
 
     def _sections(self) -> Iterator[Section]:
         header, rows, notes, _ = self._paper_table()

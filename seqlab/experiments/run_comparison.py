@@ -91,14 +91,9 @@ def _outputs_html(kind: str, run: str, outputs: pd.DataFrame) -> str:
     summary = f'<summary style="display:list-item">{kind} outputs of {as_html(run)}</summary>'
     return f"<details>{summary}{table(['line', 'score', 'source', 'output', 'references'], rows)}</details>"
 
-# %% ../../nbs/experiments/run_comparison.ipynb #cfe62d02
-class Comparison(ResultsTable):
-    """A comparison of training runs, as `sl.compare` returns it.
-
-    Args:
-        runs: The runs, by name.
-        baseline: The name of the run to test the others against. By default it is the first.
-    """
+# %% ../../nbs/experiments/run_comparison.ipynb #bc03e7c4
+class _RunTables(ResultsTable):
+    """The part of a comparison that makes the tables of settings, scores and tests."""
 
     def __init__(self, runs: Mapping[str, Run], baseline: str | None = None) -> None:
         if baseline is not None and baseline not in runs:
@@ -130,6 +125,25 @@ class Comparison(ResultsTable):
         """A table of paired tests: each run against the first that has outputs for the same examples."""
         return _significance(self._runs, self._outputs, self._baseline)
 
+    def _numbers(self) -> pd.DataFrame:
+        return self.scores.rename(columns=metric_label)
+
+    def _paper_table(self) -> PaperTable:
+        frame = self._numbers().reset_index()
+        rows = [[Cell(as_text(value)) for value in row] for row in frame.itertuples(index=False)]
+        return PaperTable(
+            list(frame.columns), rows, ["Validation scores.", *cautions(self._runs.values())], 2
+        )
+
+# %% ../../nbs/experiments/run_comparison.ipynb #cfe62d02
+class Comparison(_RunTables):
+    """A comparison of training runs, as `sl.compare` returns it.
+
+    Args:
+        runs: The runs, by name.
+        baseline: The name of the run to test the others against. By default it is the first.
+    """
+
     def best(self, n: int = 5, *, run: str | None = None) -> pd.DataFrame:
         """Return a table of the `n` best outputs of each run, or of the one named by `run`."""
         return _extremes(self._scored, n, self._known(run), lowest=False)
@@ -156,16 +170,6 @@ class Comparison(ResultsTable):
         """Plot the losses, learning rates and main validation scores of all the runs together."""
         instead = BITS if why_losses_differ(self._runs.values()) else None
         return comparison_plot(self._runs, metric_label, in_place_of_loss=instead)
-
-    def _numbers(self) -> pd.DataFrame:
-        return self.scores.rename(columns=metric_label)
-
-    def _paper_table(self) -> PaperTable:
-        frame = self._numbers().reset_index()
-        rows = [[Cell(as_text(value)) for value in row] for row in frame.itertuples(index=False)]
-        return PaperTable(
-            list(frame.columns), rows, ["Validation scores.", *cautions(self._runs.values())], 2
-        )
 
     def _sections(self) -> Iterator[Section]:
         yield "Validation scores", self._numbers()

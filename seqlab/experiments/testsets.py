@@ -19,10 +19,10 @@ import pandas as pd
 from datasets import Dataset
 
 from ..corpora.addresses import address_text
+from ..corpora.chat_records import file_records
 from ..corpora.columns import folded
 from seqlab.corpora.conversations import (
     as_conversations,
-    file_records,
     read_conversations,
     stored_rows,
     unstored,

@@ -185,6 +185,14 @@ def _summary(folder: Path, total: int) -> tuple[int, str]:
     return kept, "\n".join(lines + [f"  They are listed in {folder / _DROPPED}."] * bool(reasons))
 
 
+def _translator(model: Any, src_lang: str | None, tgt_lang: str | None) -> Translator:
+    if not isinstance(model, Translator):
+        return Translator(model, src_lang=src_lang, tgt_lang=tgt_lang)
+    if src_lang or tgt_lang:
+        raise InputError("This Translator has its languages already. Leave out src_lang= and tgt_lang=.")
+    return model
+
+# %% ../../nbs/inference/back_translation.ipynb #8b28f8b4
 def back_translate(
     model: Any,
     texts: Any,
@@ -218,11 +226,7 @@ def back_translate(
     check_tag(tag)
     require_whole_number("seed", seed, least=0)
     documents = read_documents(texts)
-    if isinstance(model, Translator) and (src_lang or tgt_lang):
-        raise InputError("This Translator has its languages already. Leave out src_lang= and tgt_lang=.")
-    translator = (
-        model if isinstance(model, Translator) else Translator(model, src_lang=src_lang, tgt_lang=tgt_lang)
-    )
+    translator = _translator(model, src_lang, tgt_lang)
     if not ((source := translator.direction.tgt_lang) and (target := translator.direction.src_lang)):
         raise InputError("This model has stored no languages. Give both src_lang= and tgt_lang=.")
     chosen = any(name in options for name in ("num_beams", "do_sample", "mbr"))

@@ -79,44 +79,51 @@ class Candidate:
         """One line with the confidence, the text and the flags."""
         return f"{self.confidence:.2f}  {visible(self.text)}" + "".join(f"  [{flag}]" for flag in self.flags)
 
-    def _drawn(self) -> Iterable[tuple[str, float, Sequence[float], int | None]]:
-        """Each row of the heat map: a token, its confidence, its attention and the column of its link."""
-        links = {target: source for source, target in self.alignment}
-        for row, token in enumerate(self.tokens[:_MOST_DRAWN]):
-            weights = [] if self.attention is None else self.attention[row, :_MOST_DRAWN].tolist()
-            yield token, self.token_confidences[row], weights, links.get(row)
-
-    def _omission(self) -> str:
-        longest = max(len(self.tokens), len(self.source_tokens))
-        return f"Only the first {_MOST_DRAWN} tokens of each side are drawn." * (longest > _MOST_DRAWN)
-
     def __repr__(self) -> str:
-        width = max((_cells_wide(visible(token)) for token in self.tokens), default=0)
-        lines = [visible(self.source), self.summary()]
-        for token, confidence, weights, link in self._drawn():
-            name = visible(token) + " " * (width - _cells_wide(visible(token)))
-            shades = "".join("·░▒▓█"[round(4 * weight)] for weight in weights)
-            linked = "" if link is None else visible(self.source_tokens[link])
-            lines.append(f"  {name}  {confidence:.2f}  {shades}  {linked}".rstrip())
-        return "\n".join(filter(None, [*lines, self._omission()]))
-
-    def _heat_map(self) -> Html:
-        columns = [] if self.attention is None else self.source_tokens[:_MOST_DRAWN]
-        rows = [f'<th style="{_PLAIN}"></th>' * 2 + "".join(map(_column_name, columns))]
-        for token, confidence, weights, link in self._drawn():
-            name = f'<th style="{_PLAIN};text-align:right">{as_html(token)}</th>'
-            figure = f'<td style="{_PLAIN};{_shading(confidence)}">{confidence:.2f}</td>'
-            rows.append(name + figure + "".join(_cell(each, at == link) for at, each in enumerate(weights)))
-        body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
-        style = "border-collapse:collapse;table-layout:auto;width:auto;margin:0;color:inherit;font-size:12px"
-        key = "Each generated token, its probability, and its attention to the source. A dot marks the most."
-        return Html(
-            f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>'
-            f'<div style="opacity:.8;margin:6px 0">{key} {self._omission()}</div>'
-        )
+        return _as_text(self)
 
     def _repr_html_(self) -> str:
-        return _listing([[self]]) + self._heat_map() if self.tokens else _listing([[self]])
+        return _listing([[self]]) + _heat_map(self) if self.tokens else _listing([[self]])
+
+# %% ../../nbs/inference/candidates.ipynb #433c28f8
+def _drawn(candidate: Candidate) -> Iterable[tuple[str, float, Sequence[float], int | None]]:
+    """Each row of the heat map: a token, its confidence, its attention and the column of its link."""
+    links = {target: source for source, target in candidate.alignment}
+    for row, token in enumerate(candidate.tokens[:_MOST_DRAWN]):
+        weights = [] if candidate.attention is None else candidate.attention[row, :_MOST_DRAWN].tolist()
+        yield token, candidate.token_confidences[row], weights, links.get(row)
+
+
+def _omission(candidate: Candidate) -> str:
+    longest = max(len(candidate.tokens), len(candidate.source_tokens))
+    return f"Only the first {_MOST_DRAWN} tokens of each side are drawn." * (longest > _MOST_DRAWN)
+
+
+def _as_text(candidate: Candidate) -> str:
+    width = max((_cells_wide(visible(token)) for token in candidate.tokens), default=0)
+    lines = [visible(candidate.source), candidate.summary()]
+    for token, confidence, weights, link in _drawn(candidate):
+        name = visible(token) + " " * (width - _cells_wide(visible(token)))
+        shades = "".join("·░▒▓█"[round(4 * weight)] for weight in weights)
+        linked = "" if link is None else visible(candidate.source_tokens[link])
+        lines.append(f"  {name}  {confidence:.2f}  {shades}  {linked}".rstrip())
+    return "\n".join(filter(None, [*lines, _omission(candidate)]))
+
+
+def _heat_map(candidate: Candidate) -> Html:
+    columns = [] if candidate.attention is None else candidate.source_tokens[:_MOST_DRAWN]
+    rows = [f'<th style="{_PLAIN}"></th>' * 2 + "".join(map(_column_name, columns))]
+    for token, confidence, weights, link in _drawn(candidate):
+        name = f'<th style="{_PLAIN};text-align:right">{as_html(token)}</th>'
+        figure = f'<td style="{_PLAIN};{_shading(confidence)}">{confidence:.2f}</td>'
+        rows.append(name + figure + "".join(_cell(each, at == link) for at, each in enumerate(weights)))
+    body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
+    style = "border-collapse:collapse;table-layout:auto;width:auto;margin:0;color:inherit;font-size:12px"
+    key = "Each generated token, its probability, and its attention to the source. A dot marks the most."
+    return Html(
+        f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>'
+        f'<div style="opacity:.8;margin:6px 0">{key} {_omission(candidate)}</div>'
+    )
 
 # %% ../../nbs/inference/candidates.ipynb #892d3055
 _MOST_LISTED = 30
@@ -145,7 +152,7 @@ class Candidates(list[Candidate]):
         )
 
     def _repr_html_(self) -> str:
-        return _listing([self]) + "".join(best._heat_map() for best in self[:1] if best.tokens)
+        return _listing([self]) + "".join(_heat_map(best) for best in self[:1] if best.tokens)
 
 
 class Inspection(list[Candidates]):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SEARCH_OPTIONS', 'clear_unused', 'require_savable', 'generation_settings', 'store_generation',
-           'undo_untrained_generation', 'use_greedy_search']
+           'undo_untrained_generation', 'drop_decoding_of_other_jobs', 'use_greedy_search']
 
 # %% ../../nbs/inference/decoding.ipynb #635c2960
 from collections.abc import Container, Mapping, Sequence
@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from ..errors import InputError, require_number, require_whole_number, unknown_name
 from .inputs import position_limit
+from ..models.usage import trained_usage
 
 # %% ../../nbs/inference/decoding.ipynb #36560f31
 _FOR_SAMPLING = (
@@ -122,6 +123,13 @@ def undo_untrained_generation(model: PreTrainedModel) -> None:
         vars(model.generation_config).update(replaced)
 
 # %% ../../nbs/inference/decoding.ipynb #410a40ad
+def drop_decoding_of_other_jobs(model: PreTrainedModel, job: str) -> None:
+    """Remove a stored `mbr` and length ratio, unless the model was trained for `job` with them."""
+    if not trained_usage(model.config, job):
+        for name in _REPLACED_BY:
+            vars(model.generation_config).pop(name, None)
+
+
 def use_greedy_search(settings: GenerationConfig) -> None:
     """Remove the sampling and the repetition penalty that a decoder-only model was published with."""
     settings.do_sample, settings.repetition_penalty = False, None

@@ -8,7 +8,7 @@ __all__ = ['loops', 'FlagCounter']
 # %% ../../nbs/inference/flags.ipynb #66d20b6e
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..notices import counted, notify
 
@@ -38,10 +38,13 @@ _SHOWN = 5
 
 
 class FlagCounter:
-    """Counts the flags of texts, in order. `limit` is the most tokens that are read of a text."""
+    """Counts the flags of texts, in order. `limit` is the most tokens that are read of a text.
 
-    def __init__(self, limit: int | None) -> None:
-        self._limit, self._texts = limit, 0
+    The notices call the texts by their `places`, if those are given, and else by their numbers.
+    """
+
+    def __init__(self, limit: int | None, places: Sequence[str] = ()) -> None:
+        self._limit, self._places, self._texts = limit, places, 0
         self._counts: Counter[str] = Counter()
         self._first: dict[str, list[int]] = defaultdict(list)
 
@@ -55,5 +58,6 @@ class FlagCounter:
     def announce(self) -> None:
         for flag, meaning in _MEANINGS.items():
             if count := self._counts[flag]:
-                shown = ", ".join(map(str, self._first[flag])) + (", ..." if count > _SHOWN else "")
-                notify(f"{counted(count, 'text')} (number {shown}) {meaning.format(limit=self._limit)}")
+                names = (self._places[each - 1] if self._places else str(each) for each in self._first[flag])
+                shown = "number " * (not self._places) + ", ".join(names) + ", ..." * (count > _SHOWN)
+                notify(f"{counted(count, 'text')} ({shown}) {meaning.format(limit=self._limit)}")

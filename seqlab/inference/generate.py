@@ -123,9 +123,9 @@ def _with_limit(settings: Any, limit: int) -> Any:
         )
     return limited
 
-# %% ../../nbs/inference/generate.ipynb #202fd952
-class Generator:
-    """Generates `n` outputs for each source. `options` are those of `generation_settings`."""
+# %% ../../nbs/inference/generate.ipynb #c553b149
+class _BatchGenerator:
+    """The part of a `Generator` that generates for one batch."""
 
     def __init__(
         self,
@@ -171,6 +171,10 @@ class Generator:
         outputs = [self._until_the_end(ids, limit) for ids in found]
         groups = [outputs[start : start + each] for start in range(0, len(outputs), each)]
         return list(map(self._best, groups)) if self.uses_mbr else groups
+
+# %% ../../nbs/inference/generate.ipynb #202fd952
+class Generator(_BatchGenerator):
+    """Generates `n` outputs for each source. `options` are those of `generation_settings`."""
 
     def _texts_that_fit(self, longest: Sequence[int], limit: int) -> int:
         width = source_side(self.model.config, np.array([longest]), np.array([len(longest)])).ids.shape[1]

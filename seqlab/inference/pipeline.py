@@ -6,7 +6,7 @@
 __all__ = ['FlaggedText', 'flagged', 'stream', 'source_limit', 'Pipeline']
 
 # %% ../../nbs/inference/pipeline.ipynb #ba7ee628
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,10 +54,14 @@ def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 def stream(
-    reader: Reader, generator: Generator, texts: Iterable[str], total: int | None = None
+    reader: Reader,
+    generator: Generator,
+    texts: Iterable[str],
+    total: int | None = None,
+    places: Sequence[str] = (),
 ) -> Iterator[list[FlaggedText]]:
     """The outputs for `texts`, in order, a chunk at a time. `total` is their number, if that is known."""
-    counter = FlagCounter(reader.limit)
+    counter = FlagCounter(reader.limit, places)
     with progress_bar(total) as bar:
         for chunk in _chunks(texts):
             sources = reader.read(chunk)
@@ -78,6 +82,25 @@ def source_limit(config: Any, asked: int | None, usual: int) -> int:
     usual = min(usual, positions - min(_KEPT_FOR_THE_OUTPUT, positions // 4))
     return min(length_limit("max_length", asked, positions, usual), positions - 1)
 
+# %% ../../nbs/inference/pipeline.ipynb #dcdec2c3
+def _open(
+    model: ModelSource,
+    tokenizer: TokenizerSource | None,
+    device: str | torch.device | None,
+    dtype: Dtype,
+    loading: Mapping[str, Any],
+) -> tuple[Any, Any, Placement]:
+    """The model or export, its tokenizer, and where it runs."""
+    if not is_exported(model):
+        placement = Placement(model, device, dtype, **loading)
+        return *load_for_use(model, tokenizer, placement, or_decoder_only=True), placement
+    if tokenizer is not None or dtype is not None or loading["quantize"]:
+        raise InputError(
+            "An export has its own tokenizer and type. Leave out tokenizer=, dtype= and quantize=."
+        )
+    exported = ExportedModel(model, device)
+    return exported, exported.tokenizer, Placement(model, "cpu", None)
+
 # %% ../../nbs/inference/pipeline.ipynb #e465f277
 class Pipeline:
     """A `model` with its `tokenizer`, ready to generate for `job`."""
@@ -93,17 +116,7 @@ class Pipeline:
         dtype: Dtype,
         **loading: Any,
     ) -> None:
-        self.model: Any
-        if not is_exported(model):
-            self.placement = Placement(model, device, dtype, **loading)
-            self.model, self.tokenizer = load_for_use(model, tokenizer, self.placement, or_decoder_only=True)
-        elif tokenizer is not None or dtype is not None or loading["quantize"]:
-            raise InputError(
-                "An export has its own tokenizer and type. Leave out tokenizer=, dtype= and quantize=."
-            )
-        else:
-            self.model, self.placement = ExportedModel(model, device), Placement(model, "cpu", None)
-            self.tokenizer = self.model.tokenizer
+        self.model, self.tokenizer, self.placement = _open(model, tokenizer, device, dtype, loading)
         self._usage = recall_usage(self.model.config, job)
         if not (self._usage or self.model.config.is_encoder_decoder):
             use_greedy_search(self.model.generation_config)
@@ -128,13 +141,13 @@ class Pipeline:
         return Generator(self.model, self.reader.format, rest, batch_size=options.get("batch_size"))
 
     def stream(
-        self, texts: Iterable[str], total: int | None = None, **options: Any
+        self, texts: Iterable[str], total: int | None = None, places: Sequence[str] = (), /, **options: Any
     ) -> Iterator[list[FlaggedText]]:
         """The outputs for `texts` with their flags, a chunk at a time. `total` is for the progress bar.
 
-        `options` are those of generation.
+        `places` name the texts in notices, in place of their numbers. `options` are those of generation.
         """
-        chunks = stream(self.reader, self.generator(options), checked_texts(texts), total)
+        chunks = stream(self.reader, self.generator(options), checked_texts(texts), total, places)
         while True:
             with self.placement.autocast():
                 chunk = next(chunks, None)

@@ -99,6 +99,18 @@ def reply_to(
         )
     return [reply.text for reply in replies.values()]
 
+# %% ../../nbs/inference/responder.ipynb #5d0be24e
+def _require_chat_model(model: PreTrainedModel, tokenizer: Any) -> None:
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise InputError(
+            f"Replies need a model loaded with AutoModelForCausalLM, not {type(model).__name__}."
+        )
+    if not tokenizer.chat_template or rows_marked_in_use(model) > len(tokenizer):
+        raise InputError(
+            "This tokenizer lacks the model's chat template or its tokens. Use run.model_dir, or pass "
+            "tokenizer=task.tokenizer. A base model must first be fine-tuned with sl.Chat."
+        )
+
 # %% ../../nbs/inference/responder.ipynb #f14c2598
 class Responder:
     """Replies to prompts with a chat model.
@@ -131,15 +143,7 @@ class Responder:
             model, device, dtype, revision=revision, quantize=quantize, trust_remote_code=trust_remote_code
         )
         loaded, words = self.placement.load(model, AutoModelForCausalLM, tokenizer)
-        if loaded.config.is_encoder_decoder or not loaded.can_generate():
-            raise InputError(
-                f"Replies need a model loaded with AutoModelForCausalLM, not {type(loaded).__name__}."
-            )
-        if not words.chat_template or rows_marked_in_use(loaded) > len(words):
-            raise InputError(
-                "This tokenizer lacks the model's chat template or its tokens. Use run.model_dir, or pass "
-                "tokenizer=task.tokenizer. A base model must first be fine-tuned with sl.Chat."
-            )
+        _require_chat_model(loaded, words)
         if template_options is None:
             template_options = recall_usage(loaded.config, "chat").get("template_options", {})
         self.model = loaded

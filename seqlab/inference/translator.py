@@ -23,6 +23,7 @@ from .inspection import Inspector
 from .loading import load_generating_model
 from .pair_style import PairStyle, as_shots, choose_prompt
 from .pipeline import Pipeline
+from .prompt_format import Shots
 from .reader import checked_texts
 from ..models.families import family_of
 from ..models.frozen import is_quantized
@@ -95,58 +96,14 @@ def longest_source(config: Any) -> int:
     """The most tokens of a source that a model with this config reads, unless training set another limit."""
     return (config.is_encoder_decoder and position_limit(config, "source")) or _LONGEST_SOURCE
 
-# %% ../../nbs/inference/translator.ipynb #d889e648
-class Translator(Pipeline):
-    """Translates texts with an encoder-decoder or a decoder-only model.
+# %% ../../nbs/inference/translator.ipynb #1080f0c4
+class _Translating(Pipeline):
+    """The methods of a `Translator`."""
 
-    A model that seqlab trained stores its languages and the options from `prefix` to `max_length`.
-
-    Args:
-        model: A run's folder, a model's folder, a Hub name, a loaded model, or a folder from `export`.
-        tokenizer: A tokenizer to use in place of the model's own.
-        src_lang: The language to translate from.
-        tgt_lang: The language to translate into.
-        prefix: For an encoder-decoder, the text that is put before each source.
-        prompt: For a decoder-only model, the instruction. `{source}` stands for the text, and `{src_lang}`
-            and `{tgt_lang}` for the names of the languages.
-        tag: The tag of the `Corpus` that the texts are like, or "" for no tag.
-        moses: Whether punctuation is normalised by the Moses rules.
-        max_length: The most tokens that are read of a source, with its prefix or prompt.
-        shots: For a decoder-only model, few-shot examples: (source, target) pairs, or rows of a corpus.
-        device: Where the model runs. By default, a named model goes to the GPU if there is one.
-        dtype: "float32", "bfloat16" or "float16". The default is float32 on a CPU and 16 bits on a GPU.
-        revision: The branch, tag or commit of a Hub model.
-        quantize: "4bit" holds the linear layers in 4 bits, which needs bitsandbytes.
-        trust_remote_code: Whether code that comes with the model may run.
-    """
-
-    def __init__(
-        self,
-        model: ModelSource,
-        *,
-        tokenizer: TokenizerSource | None = None,
-        src_lang: str | None = None,
-        tgt_lang: str | None = None,
-        prefix: str | None = None,
-        prompt: str | None = None,
-        tag: str | None = None,
-        moses: bool | None = None,
-        max_length: int | None = None,
-        shots: Any = (),
-        device: str | torch.device | None = None,
-        dtype: Dtype = None,
-        revision: str | None = None,
-        quantize: str | None = None,
-        trust_remote_code: bool = False,
-    ) -> None:
-        loading = {"revision": revision, "quantize": quantize, "trust_remote_code": trust_remote_code}
-        super().__init__("translation", model, tokenizer, device, dtype, **loading)
-        asked = {"src_lang": src_lang, "tgt_lang": tgt_lang, "prefix": prefix, "prompt": prompt, "tag": tag}
-        self.direction, self._style = _resolve(self.model.config, self.tokenizer, asked | {"moses": moses})
-        if self.model.config.is_encoder_decoder:
-            apply_direction(self.model, self.tokenizer, self.direction)
-        self._source, self._shots = model, as_shots(shots, (self.direction.src_lang, self.direction.tgt_lang))
-        self._set_style(self._style, self._shots, max_length, longest_source(self.model.config))
+    direction: Direction
+    _style: PairStyle
+    _shots: Shots
+    _source: ModelSource
 
     def translate(self, texts: Iterable[str], *, batch_size: int | None = None, **options: Any) -> list[str]:
         """Translate each text.
@@ -200,3 +157,56 @@ class Translator(Pipeline):
         usage = asdict(self.direction) | self._style.usage() | {"max_length": self.reader.limit}
         remember_usage(model.config, "translation", usage)
         return export_model(model, self.tokenizer, folder, quantization)
+
+# %% ../../nbs/inference/translator.ipynb #d889e648
+class Translator(_Translating):
+    """Translates texts with an encoder-decoder or a decoder-only model.
+
+    A model that seqlab trained stores its languages and the options from `prefix` to `max_length`.
+
+    Args:
+        model: A run's folder, a model's folder, a Hub name, a loaded model, or a folder from `export`.
+        tokenizer: A tokenizer to use in place of the model's own.
+        src_lang: The language to translate from.
+        tgt_lang: The language to translate into.
+        prefix: For an encoder-decoder, the text that is put before each source.
+        prompt: For a decoder-only model, the instruction. `{source}` stands for the text, and `{src_lang}`
+            and `{tgt_lang}` for the names of the languages.
+        tag: The tag of the `Corpus` that the texts are like, or "" for no tag.
+        moses: Whether punctuation is normalised by the Moses rules.
+        max_length: The most tokens that are read of a source, with its prefix or prompt.
+        shots: For a decoder-only model, few-shot examples: (source, target) pairs, or rows of a corpus.
+        device: Where the model runs. By default, a named model goes to the GPU if there is one.
+        dtype: "float32", "bfloat16" or "float16". The default is float32 on a CPU and 16 bits on a GPU.
+        revision: The branch, tag or commit of a Hub model.
+        quantize: "4bit" holds the linear layers in 4 bits, which needs bitsandbytes.
+        trust_remote_code: Whether code that comes with the model may run.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        src_lang: str | None = None,
+        tgt_lang: str | None = None,
+        prefix: str | None = None,
+        prompt: str | None = None,
+        tag: str | None = None,
+        moses: bool | None = None,
+        max_length: int | None = None,
+        shots: Any = (),
+        device: str | torch.device | None = None,
+        dtype: Dtype = None,
+        revision: str | None = None,
+        quantize: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        loading = {"revision": revision, "quantize": quantize, "trust_remote_code": trust_remote_code}
+        super().__init__("translation", model, tokenizer, device, dtype, **loading)
+        asked = {"src_lang": src_lang, "tgt_lang": tgt_lang, "prefix": prefix, "prompt": prompt, "tag": tag}
+        self.direction, self._style = _resolve(self.model.config, self.tokenizer, asked | {"moses": moses})
+        if self.model.config.is_encoder_decoder:
+            apply_direction(self.model, self.tokenizer, self.direction)
+        self._source, self._shots = model, as_shots(shots, (self.direction.src_lang, self.direction.tgt_lang))
+        self._set_style(self._style, self._shots, max_length, longest_source(self.model.config))

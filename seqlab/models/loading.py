@@ -44,6 +44,12 @@ class Loading:
         if not isinstance(self.trust_remote_code, bool):
             raise InputError(f"trust_remote_code must be True or False, not {self.trust_remote_code!r}.")
 
+    def refuse_with_config(self, *, but: tuple[str, ...] = ()) -> None:
+        """Refuse the options that a model with new weights would ignore. Those in `but` are allowed."""
+        for name in ("revision", "dtype", "quantize", "trust_remote_code"):
+            if getattr(self, name) and name not in but:
+                raise InputError(f"{name}= is for a pretrained model. Leave it out when you give a config.")
+
 
 IN_FP32 = Loading(dtype="float32")
 

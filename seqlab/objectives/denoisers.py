@@ -24,6 +24,18 @@ HIGHEST_RATE = 0.99
 _LONGEST_NGRAM = 4096
 
 
+def _check_types(denoiser: "Denoiser") -> None:
+    """Refuse values of the wrong kind, and store numbers as plain floats and ints."""
+    if denoiser.sampling not in SAMPLINGS:
+        raise unknown_name("sampling", denoiser.sampling, SAMPLINGS)
+    for option in ("span", "rate", "weight"):
+        require_number(option, getattr(denoiser, option))
+        object.__setattr__(denoiser, option, float(getattr(denoiser, option)))
+    for option in ("min_span", "max_span"):
+        require_whole_number(option, getattr(denoiser, option))
+        object.__setattr__(denoiser, option, int(getattr(denoiser, option)))
+
+
 def _check_values(denoiser: "Denoiser") -> None:
     if not 0 < denoiser.rate <= HIGHEST_RATE:
         raise InputError(
@@ -81,14 +93,7 @@ class Denoiser:
     permutation: bool = False
 
     def __post_init__(self) -> None:
-        if self.sampling not in SAMPLINGS:
-            raise unknown_name("sampling", self.sampling, SAMPLINGS)
-        for option in ("span", "rate", "weight"):
-            require_number(option, getattr(self, option))
-            object.__setattr__(self, option, float(getattr(self, option)))
-        for option in ("min_span", "max_span"):
-            require_whole_number(option, getattr(self, option))
-            object.__setattr__(self, option, int(getattr(self, option)))
+        _check_types(self)
         _check_values(self)
         _check_ngrams(self)
 

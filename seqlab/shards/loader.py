@@ -55,6 +55,16 @@ def _check_numbers(batch_size: int, ranks: int, **from_zero: int) -> None:
     require_whole_number("ranks", ranks, least=from_zero["rank"] + 1)
     require_whole_number("batch_size, which counts all ranks,", batch_size, least=ranks)
 
+# %% ../../nbs/shards/loader.ipynb #fa5bec5d
+def _give_notices(ignores_masking: bool, stream: ShardStream, rank: int, ranks: int) -> None:
+    if ignores_masking:
+        notify("These shards have stored masks, so mask_rate, mask_shares and whole_words have no effect.")
+    if stream.fewest_rows < ranks and not rank:
+        notify(
+            f"Some steps have fewer examples than the {ranks} ranks. In those steps, each rank that has "
+            "no example of its own repeats another's."
+        )
+
 # %% ../../nbs/shards/loader.ipynb #dd5a284f
 class ShardLoader:
     """One epoch of masked batches from a folder of shards, for your own training loop.
@@ -107,15 +117,7 @@ class ShardLoader:
             )
         self._steps, self._rank, self._ranks = range(start, len(self._stream)), rank, ranks
         self._has_pairs = shards.has_pairs
-        if shards.has_masks and self._masking != Masking():
-            notify(
-                "These shards have stored masks, so mask_rate, mask_shares and whole_words have no effect."
-            )
-        if self._stream.fewest_rows < ranks and not rank:
-            notify(
-                f"Some steps have fewer examples than the {ranks} ranks. In those steps, each rank that has "
-                "no example of its own repeats another's."
-            )
+        _give_notices(shards.has_masks and self._masking != Masking(), self._stream, rank, ranks)
 
     def __len__(self) -> int:
         return len(self._steps)

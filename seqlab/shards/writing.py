@@ -10,17 +10,16 @@ import json
 import os
 import shutil
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import loky
 import numpy as np
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 from xxhash import xxh3_64, xxh3_64_hexdigest
@@ -28,26 +27,23 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from ..arrays import Ints
 from ..corpora.documents import Document, stream_documents
 from ..corpora.sources import Source
-from ..disk.errors import writing
-from ..disk.replacing import same_content
 from ..display.progress_bars import progress_bar
 from ..errors import InputError, require_whole_number
 from ..models.loading import TokenizerSource, load_tokenizer
 from ..models.tokenizer_classes import has_custom_code
 from ..notices import counted, notify
 from ..objectives.masks import Masking
-from ..objectives.next_sentence import too_few_true_pairs
 from seqlab.shards.layout import (
     FORMAT,
-    MANIFEST,
-    TOKENIZER,
     UNFINISHED,
     open_folder,
     read_manifest,
     vocabulary_digest,
 )
-from .parts import ShardOptions, exit_with_parent, whole_file, write_part, write_shard
+from .parts import ShardOptions, write_part, write_shard
+from .publishing import announce, publish, work_folder
 from .tokenizing import encoder_tokens, vocabulary_pieces
+from .workers import Job, local_executor, run_jobs
 from ..vocab.composition import pipeline_spec
 from ..vocab.saving import save_tokenizer
 
@@ -91,78 +87,6 @@ def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     steps = [spec.get(name) for name in ("normalizer", "pre_tokenizer", "model")]
     return _hash(vocabulary_pieces(tokenizer), steps, tokenizer.all_special_ids)
 
-# %% ../../nbs/shards/writing.ipynb #339d0760
-_MOST_LOCAL_WORKERS = 8
-_ASSUMED_CLUSTER_WORKERS = 32
-_FEWEST_PARTS_FOR_PROCESSES = 12  # starting one costs as much as several parts
-
-
-class _Job(NamedTuple):
-    """A call for a worker. It is skipped if the file `done_if` exists. `size` is for the progress bar."""
-
-    function: Callable[..., None]
-    arguments: tuple[Any, ...]
-    done_if: Path
-    size: int
-
-
-def _run(executor: Executor, jobs: Iterable[_Job], workers: int, bar: tqdm) -> int:
-    """Run the `jobs` that are not done yet, and return how many were done already."""
-    waiting: deque[tuple[Future[None], int]] = deque()
-    found = 0
-
-    def wait_until(left: int) -> None:
-        while len(waiting) > left:
-            waiting[0][0].result()
-            bar.update(waiting.popleft()[1])
-
-    try:
-        for job in jobs:
-            if job.done_if.exists():
-                found += 1
-                bar.update(job.size)
-            else:
-                waiting.append((executor.submit(job.function, *job.arguments), job.size))
-                wait_until(2 * workers - 1)
-        wait_until(0)
-    finally:
-        bar.close()
-        for future, _ in waiting:
-            future.cancel()
-    return found
-
-
-def _local_executor(workers: int) -> Executor:
-    if workers == 1:
-        return ThreadPoolExecutor(1)
-    one_thread = {"TOKENIZERS_PARALLELISM": "false"}
-    return loky.ProcessPoolExecutor(
-        workers, initializer=exit_with_parent, initargs=(os.getpid(),), env=one_thread
-    )
-
-# %% ../../nbs/shards/writing.ipynb #dd3d378b
-@contextmanager
-def _work_folder(folder: Path) -> Iterator[Path]:
-    """The hidden folder for unfinished work, held by this job alone."""
-    work = folder / UNFINISHED
-    with writing(
-        "the shards", folder, remedy="choose another folder. Repeating the call continues where it stopped."
-    ):
-        if not work.exists() and (others := [path.name for path in folder.glob("[!.]*")]):
-            raise InputError(
-                f"{folder} holds other files, such as {others[0]!r}. Choose a new or empty folder."
-            )
-        work.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(work / "lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another job is writing to {folder}. Stop it, or choose another folder."
-            ) from None
-        with held:
-            yield work
-    shutil.rmtree(work, ignore_errors=True)
-
 # %% ../../nbs/shards/writing.ipynb #ef199f2b
 _SHARD_ROWS = 2**18
 
@@ -183,7 +107,7 @@ def _read_summaries(parts: list[Path]) -> tuple[Ints, dict[str, Any], dict[str, 
 
 def _shard_jobs(
     folder: Path, parts: list[Path], blocks: Ints, count: int, options: ShardOptions
-) -> Iterator[_Job]:
+) -> Iterator[Job]:
     """A job for each of the `count` shards of each bin."""
     random = np.random.default_rng([options.seed, 0, 1])
     for bin_id in range(options.bins):
@@ -202,59 +126,14 @@ def _shard_jobs(
                 options,
                 int(random.integers(2**63)),
             )
-            yield _Job(write_shard, arguments, path, stop - start)
-
-# %% ../../nbs/shards/writing.ipynb #ed0d72d7
-def _write_json(path: Path, record: object) -> None:
-    with whole_file(path) as file:
-        file.write(json.dumps(record, indent=1, default=np.generic.item).encode())
-
-
-def _publish(folder: Path, made: Path, vocabulary: Path, manifest: dict[str, Any]) -> None:
-    """Move the finished files into `folder`. A journal lists them first, in case the job is killed."""
-    _write_json(made / ".num_samples.json", manifest["files"])
-    new = {name: made / name for name in (*manifest["files"], ".num_samples.json")}
-    new |= {f"{TOKENIZER}/{path.name}": path for path in vocabulary.iterdir()}
-    journal = folder / UNFINISHED / "published.json"
-    for name in json.loads(journal.read_bytes()) if journal.exists() else ():
-        (folder / name).unlink(missing_ok=True)
-    for name in sorted({*new, *(path.name for path in folder.glob("shard-*.parquet*"))}):
-        if os.path.lexists(folder / name) and not (name in new and same_content(new[name], folder / name)):
-            raise InputError(
-                f"{folder / name} is in the way, and this job did not write it. Move it, and repeat the call."
-            )
-    _write_json(journal, list(new))
-    (folder / TOKENIZER).mkdir(exist_ok=True)
-    for name, path in new.items():
-        path.replace(folder / name)
-    _write_json(folder / MANIFEST, manifest)
-
-
-def _announce(folder: Path, manifest: dict[str, Any], first_dropped: dict[str, str]) -> None:
-    """Tell the user what was written and what was dropped."""
-    counts, sizes = manifest["counts"], manifest["files"].values()
-    rows, documents = counted(sum(sizes), "example"), counted(counts["documents"], "document")
-    lines = [f"Wrote {rows} from {documents} to {counted(len(sizes), 'file')} in {folder}."]
-    for reason, number in counts["dropped"].items():
-        lines.append(f"Dropped {counted(number, 'document')}: {reason} (first at {first_dropped[reason]}).")
-    if counts["unknown_tokens"]:
-        lines.append(
-            f"Unknown tokens: {counts['unknown_tokens']:,}. To keep that text, extend the tokenizer first "
-            "with sl.extend_tokenizer."
-        )
-    if empty := sum(not size for size in sizes):
-        lines.append(
-            f"There were too few examples to fill every file, which leaves {counted(empty, 'empty file')}."
-        )
-    if manifest["options"]["next_sentence"] and counts["documents"] - sum(counts["dropped"].values()) == 1:
-        lines.append(
-            "There is only one document, so the random second sentences come from the same document."
-        )
-    if remark := too_few_true_pairs(counts["random_pairs"], sum(sizes)):
-        lines.append(remark)
-    notify("\n  ".join(lines))
+            yield Job(write_shard, arguments, path, stop - start)
 
 # %% ../../nbs/shards/writing.ipynb #43468c1e
+_MOST_LOCAL_WORKERS = 8
+_ASSUMED_CLUSTER_WORKERS = 32
+_FEWEST_PARTS_FOR_PROCESSES = 12  # starting one costs as much as several parts
+
+
 def _manifest(
     options: ShardOptions,
     tokenizer: PreTrainedTokenizerBase,
@@ -295,17 +174,17 @@ def _write_all(
     cores = min(loky.cpu_count(), _MOST_LOCAL_WORKERS) if len(head) == _FEWEST_PARTS_FOR_PROCESSES else 1
     workers, parts = workers or (_ASSUMED_CLUSTER_WORKERS if executor else cores), []
     with ExitStack() as stack:
-        work = stack.enter_context(_work_folder(path))
+        work = stack.enter_context(work_folder(path))
         save_tokenizer(tokenizer, vocabulary := work / job)
-        executor = executor or stack.enter_context(_local_executor(workers))
+        executor = executor or stack.enter_context(local_executor(workers))
 
-        def part_jobs() -> Iterator[_Job]:
+        def part_jobs() -> Iterator[Job]:
             for number, (name, texts) in enumerate(chain((head.popleft() for _ in range(len(head))), named)):
                 parts.append(work / name)
                 arguments = parts[-1], number, texts, options, vocabulary
-                yield _Job(write_part, arguments, parts[-1].with_suffix(".json"), len(texts))
+                yield Job(write_part, arguments, parts[-1].with_suffix(".json"), len(texts))
 
-        if found := _run(executor, part_jobs(), workers, _progress("Tokenizing", "documents")):
+        if found := run_jobs(executor, part_jobs(), workers, _progress("Tokenizing", "documents")):
             notify(
                 f"Continued an earlier job, which had finished {found:,} of {counted(len(parts), 'part')}."
             )
@@ -316,17 +195,26 @@ def _write_all(
         (made := work / digest).mkdir(exist_ok=True)
         count, files = shards or 1 << ((rows - 1) // _SHARD_ROWS).bit_length(), {}
 
-        def shard_jobs() -> Iterator[_Job]:
+        def shard_jobs() -> Iterator[Job]:
             for each in _shard_jobs(made, parts, blocks, count, options):
                 files[each.done_if.name] = each.size
                 yield each
 
-        _run(executor, shard_jobs(), workers, _progress("Balancing", "examples", rows))
+        run_jobs(executor, shard_jobs(), workers, _progress("Balancing", "examples", rows))
         manifest = _manifest(options, tokenizer, digest, counts, files)
-        _publish(path, made, vocabulary, manifest)
-    _announce(folder, manifest, first_dropped)
+        publish(path, made, vocabulary, manifest)
+    announce(folder, manifest, first_dropped)
 
 # %% ../../nbs/shards/writing.ipynb #95a9f7bd
+def _check_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
+    encoder_tokens(tokenizer)
+    if has_custom_code(tokenizer):
+        raise InputError(
+            f"Shards keep a copy of their tokenizer, and {type(tokenizer).__name__} has code of its own, "
+            "which seqlab never loads. Give the documents to sl.MaskedLM, or use another tokenizer."
+        )
+
+# %% ../../nbs/shards/writing.ipynb #997e2caa
 def write_shards(
     documents: Source,
     folder: str | os.PathLike[str],
@@ -383,12 +271,7 @@ def write_shards(
             "mask_rate, mask_shares and whole_words apply here only with static_masks=True. Otherwise give "
             "them when training, to sl.MaskedLM or sl.ShardLoader."
         )
-    encoder_tokens(loaded)
-    if has_custom_code(loaded):
-        raise InputError(
-            f"Shards keep a copy of their tokenizer, and {type(loaded).__name__} has code of its own, "
-            "which seqlab never loads. Give the documents to sl.MaskedLM, or use another tokenizer."
-        )
+    _check_tokenizer(loaded)
     has_pairs = "token_type_ids" in loaded.model_input_names if next_sentence is None else next_sentence
     options = ShardOptions(
         max_length=max_length,

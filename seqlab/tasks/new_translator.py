@@ -49,11 +49,9 @@ def new_translator(
             f"A new translation model needs the config of an encoder-decoder, such as T5Config or "
             f"MarianConfig, not a {type(config).__name__}."
         )
-    if vocabulary.trim or loading != Loading():
-        raise InputError(
-            "trim=, revision=, dtype=, quantize= and trust_remote_code= are for a pretrained model. "
-            "Leave them out when you give a config."
-        )
+    loading.refuse_with_config()
+    if vocabulary.trim:
+        raise InputError("trim= is for a pretrained model. Leave it out when you give a config.")
     if tokenizer is None:
         own = learn_tokenizer(
             partial(_texts, parts, "train"), vocabulary.subwords or AUTO, _texts(parts, "valid")

@@ -18,7 +18,13 @@ from ..corpora.sources import Source
 from ..corpora.summaries import read_summaries
 from ..corpora.weighted import Corpus, is_mixture
 from ..errors import InputError
-from ..inference.decoding import clear_unused, generation_settings, require_savable, use_greedy_search
+from seqlab.inference.decoding import (
+    clear_unused,
+    drop_decoding_of_other_jobs,
+    generation_settings,
+    require_savable,
+    use_greedy_search,
+)
 from ..inference.loading import load_generating_model
 from ..inference.pair_format import with_line_breaks
 from ..inference.summarizer import longest_document, summary_style
@@ -41,6 +47,8 @@ from ..vocab.subwords import SubwordCount
 
 # %% ../../nbs/tasks/summarization.ipynb #f70b87e8
 def _as_corpus(source: Source, columns: Sequence[str] | None) -> Dataset:
+    if is_mixture(source):
+        raise InputError("Summarization takes one corpus. Join several with datasets.concatenate_datasets.")
     if columns is not None and (isinstance(columns, str) or len(columns) != 2):
         raise InputError(
             f'columns= names the document and the summary, as in ("text", "title"), not {columns!r}.'
@@ -65,6 +73,11 @@ def _language_code(tokenizer: Any) -> str | None:
     )
 
 
+def _language_notes(tokenizer: Any) -> list[str]:
+    code = _language_code(tokenizer)
+    return [f"The language is {code}. For another, pass a tokenizer= with its src_lang."] if code else []
+
+
 def _untrained_references(corpus: Dataset) -> list[str]:
     chunks = corpus.select_columns("references").with_format("arrow").iter(10_000)
     rows = sum(int((pc.list_value_length(chunk["references"]).to_numpy() > 1).sum()) for chunk in chunks)
@@ -81,6 +94,7 @@ _INHERITED = ("num_beams", "early_stopping", "no_repeat_ngram_size", "repetition
 
 def _settle_generation(model: PreTrainedModel, asked: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Store in the model how it is to generate. Returns those options, and notes on what was dropped."""
+    drop_decoding_of_other_jobs(model, "summarization")
     stored = model.generation_config
     if not (model.config.is_encoder_decoder or trained_usage(model.config, "summarization")):
         use_greedy_search(stored)
@@ -103,11 +117,33 @@ def _settle_generation(model: PreTrainedModel, asked: Mapping[str, Any]) -> tupl
     note = f"Dropped the model's stored {' and '.join(dropped)}, set for another corpus. See generation=."
     return options, [note] if dropped else []
 
-# %% ../../nbs/tasks/summarization.ipynb #65e11a3a
+# %% ../../nbs/tasks/summarization.ipynb #598dc202
 _LONGEST_BY_DEFAULT = 4096  # LED and LongT5 read more, but need a large GPU to train on it
 
 
-class Summarization(TextToText):
+class _Summaries(TextToText):
+    """The part of the task that generates summaries, and scores them."""
+
+    best_by = "mean-rouge"
+
+    def _turn_to(self, part: int) -> None:
+        """A model with language codes generates the language that it reads."""
+        if self.current_model.config.is_encoder_decoder:
+            code = _language_code(self.tokenizer)
+            apply_direction(self.current_model, self.tokenizer, Direction(code, code, "", moses=False))
+
+    def predict(self, rows: Sequence[int]) -> list[Output]:
+        config = self.current_model.config
+        return [
+            output._replace(references=[with_line_breaks(config, each) for each in output.references])
+            for output in super().predict(rows)
+        ]
+
+    def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
+        return rouge([each.prediction for each in outputs], [each.references for each in outputs])
+
+# %% ../../nbs/tasks/summarization.ipynb #65e11a3a
+class Summarization(_Summaries):
     """Fine-tunes an encoder-decoder or a decoder-only model to summarise documents.
 
     For a model that seqlab has trained, the prefix or prompt, the lengths and the decoding default to
@@ -137,8 +173,6 @@ class Summarization(TextToText):
         best_by: The score that picks the best model: a name such as "loss", or a function as in `evaluate`.
     """
 
-    best_by = "mean-rouge"
-
     @records_recipe("summarization", read_summaries)
     def __init__(
         self,
@@ -165,10 +199,6 @@ class Summarization(TextToText):
         best_by: str | OwnMetric | None = None,
     ) -> None:
         loading = Loading(revision, dtype, quantize, trust_remote_code)
-        if is_mixture(summaries):
-            raise InputError(
-                "Summarization takes one corpus. Join several with datasets.concatenate_datasets."
-            )
         train = _as_corpus(summaries, columns)
         dev = None if valid is None else _as_corpus(valid, columns)
         self.model, self.tokenizer = load_generating_model(model, tokenizer, loading)
@@ -178,11 +208,7 @@ class Summarization(TextToText):
         style = summary_style(config, self.tokenizer, prefix, prompt, trained)
         self._parts = [Part("", [Corpus(train)], dev, _read, style)]
         options, notes = _settle_generation(self.model, generation or {})
-        code = _language_code(self.tokenizer)
-        language = (
-            [f"The language is {code}. For another, pass a tokenizer= with its src_lang."] if code else []
-        )
-        self._notes = [*notes, *language, *_untrained_references(train)]
+        self._notes = [*notes, *_language_notes(self.tokenizer), *_untrained_references(train)]
         self._prepare(Vocabulary(extend, subwords, trim), limits, tokenizer)
         self._choose_sampling(subword_sampling)
         self.model.generation_config = generation_settings(self.model, options)  # a limit asked for wins
@@ -190,19 +216,3 @@ class Summarization(TextToText):
         choose_best_by(self, best_by)
         self._remember("summarization", style.usage(), {"summarization": self._formats[0]})
         self._defer(model)
-
-    def _turn_to(self, part: int) -> None:
-        """A model with language codes generates the language that it reads."""
-        if self.current_model.config.is_encoder_decoder:
-            code = _language_code(self.tokenizer)
-            apply_direction(self.current_model, self.tokenizer, Direction(code, code, "", moses=False))
-
-    def predict(self, rows: Sequence[int]) -> list[Output]:
-        config = self.current_model.config
-        return [
-            output._replace(references=[with_line_breaks(config, each) for each in output.references])
-            for output in super().predict(rows)
-        ]
-
-    def score(self, outputs: Sequence[Output]) -> Mapping[str, float]:
-        return rouge([each.prediction for each in outputs], [each.references for each in outputs])

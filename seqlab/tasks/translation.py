@@ -29,6 +29,7 @@ from ..models.usage import trained_usage
 from ..notices import notify
 from .directions import Languages, read_directions, resolve_styles
 from .new_translator import new_translator
+from .pair_data import Part
 from .pair_validation import Sample, chrf_and_looping, scores_by_direction
 from .pretraining.new_models import pretraining_lr
 from .text_to_text import TextToText, length_limits
@@ -48,6 +49,7 @@ _TUNED_OPTIONS = {"num_beams": 1, "length_penalty": None, "no_repeat_ngram_size"
 class _Directions(TextToText):
     """The part of the task that knows its directions, and scores them."""
 
+    best_by = "chrf"
     _directions: Sequence[Direction]
     _tunes = _is_aligned = False
 
@@ -59,6 +61,12 @@ class _Directions(TextToText):
         pairs = zip(self._directions, self._parts, strict=True)
         first, *others = every = [asdict(direction) | part.style.usage() for direction, part in pairs]
         return first | {"directions": every} if others else first
+
+    def _remember_directions(self) -> None:
+        names = (f"translation_{each.src_lang}_to_{each.tgt_lang}" for each in self._directions)
+        formats = zip(names, self._formats, strict=True)
+        published = {name: own for name, own in formats if any(own.wording.values())}
+        self._remember("translation", self._usage(), published)
 
     def _align_embeddings(self) -> None:
         sample = self._train.sample(_MOST_PAIRS_ALIGNED)
@@ -130,12 +138,60 @@ class _Decoding(_Directions):
         ratio = {"max_length_ratio": self._asked_generation["max_length_ratio"]}
         return best.options | ratio | {"chrf": best.chrf, "trials": [trial._asdict() for trial in trials]}
 
-# %% ../../nbs/tasks/translation.ipynb #de807758
+# %% ../../nbs/tasks/translation.ipynb #ee4367d4
 Pairs = Source | Corpus | Sequence[Source | Corpus]
 _NEW_LANGUAGE_TRAINING = {"dropout": 0.0}  # measured by benchmarks/quality
 
 
-class Translation(_Decoding):
+def _check_temperature(temperature: float) -> None:
+    require_number("temperature", temperature)
+    if not temperature:
+        raise InputError("temperature must be above 0. At 1, each example is used once in an epoch.")
+
+
+class _Setup(_Decoding):
+    """The part of the task that opens the model, and applies the recipe for a new language."""
+
+    def _open(
+        self,
+        model: ModelSource | PreTrainedConfig,
+        tokenizer: TokenizerSource | None,
+        parts: list[Part],
+        vocabulary: Vocabulary,
+        loading: Loading,
+        seed: int,
+    ) -> Vocabulary:
+        """Set the model and the tokenizer, and return what remains to be done to the vocabulary."""
+        if isinstance(model, PreTrainedConfig):
+            built = new_translator(model, tokenizer, parts, vocabulary, loading, seed)
+            self.model, self.tokenizer, vocabulary = built
+            self.default_lr = pretraining_lr(self.model)
+        elif seed:
+            raise InputError("seed= is for the random weights of a config. Give the run's seed to sl.train.")
+        else:
+            self.model, self.tokenizer = load_generating_model(model, tokenizer, loading)
+        undo_untrained_generation(self.model)
+        if not (self.model.config.is_encoder_decoder or trained_usage(self.model.config, "translation")):
+            use_greedy_search(self.model.generation_config)
+        return vocabulary
+
+    def _apply_recipe(
+        self,
+        is_on: bool,
+        aligns: bool | None,
+        generation: Mapping[str, Any] | str | None,
+        scored_rows: int | None,
+    ) -> None:
+        if is_on if aligns is None else aligns:
+            self._align_embeddings()
+        if is_on:
+            self.training_defaults = _NEW_LANGUAGE_TRAINING
+            if generation is None and self._valid is not None and scored_rows != 0:
+                generation = "auto"
+        self._choose_generation(generation, scored_rows)
+
+# %% ../../nbs/tasks/translation.ipynb #de807758
+class Translation(_Setup):
     """Fine-tunes an encoder-decoder or a decoder-only model to translate.
 
     For a model that seqlab has trained, the prefix or prompt, `moses`, the lengths and the decoding default
@@ -178,8 +234,6 @@ class Translation(_Decoding):
         seed: The seed of the random weights, if `model` is a config.
     """
 
-    best_by = "chrf"
-
     @records_recipe("translation", read_parallel, learns_tokenizer=True)
     def __init__(
         self,
@@ -213,42 +267,20 @@ class Translation(_Decoding):
         seed: int = 0,
     ) -> None:
         loading = Loading(revision, dtype, quantize, trust_remote_code)
-        require_number("temperature", temperature)
-        if not temperature:
-            raise InputError("temperature must be above 0. At 1, each example is used once in an epoch.")
+        _check_temperature(temperature)
         parts, self._temperature = read_directions(pairs, src_lang, tgt_lang, valid, columns), temperature
         vocabulary = Vocabulary(extend, subwords, trim, list(chain(*parts)), related)
-        if isinstance(model, PreTrainedConfig):
-            built = new_translator(model, tokenizer, list(parts.values()), vocabulary, loading, seed)
-            self.model, self.tokenizer, vocabulary = built
-            self.default_lr = pretraining_lr(self.model)
-            prefix = "" if prefix is None and len(parts) == 1 else prefix
-        elif seed:
-            raise InputError("seed= is for the random weights of a config. Give the run's seed to sl.train.")
-        else:
-            self.model, self.tokenizer = load_generating_model(model, tokenizer, loading)
-        config, target_length = (
-            self.model.config,
-            max_length if max_target_length is None else max_target_length,
+        vocabulary = self._open(model, tokenizer, list(parts.values()), vocabulary, loading, seed)
+        if isinstance(model, PreTrainedConfig) and prefix is None and len(parts) == 1:
+            prefix = ""
+        config = self.model.config
+        limits = length_limits(
+            config, "translation", max_length, max_length if max_target_length is None else max_target_length
         )
-        limits = length_limits(config, "translation", max_length, target_length)
         self._directions, self._parts = resolve_styles(config, self.tokenizer, parts, prefix, prompt, moses)
-        undo_untrained_generation(self.model)
-        if limits.shared and not trained_usage(config, "translation"):
-            use_greedy_search(self.model.generation_config)
         self._prepare(vocabulary, limits, tokenizer)
         self._choose_sampling(subword_sampling)
-        if vocabulary.subwords == AUTO if align_embeddings is None else align_embeddings:
-            self._align_embeddings()
-        if vocabulary.subwords == AUTO:
-            self.training_defaults = _NEW_LANGUAGE_TRAINING
-            if generation is None and self._valid is not None and scored_rows != 0:
-                generation = "auto"
-        self._choose_generation(generation, scored_rows)
+        self._apply_recipe(vocabulary.subwords == AUTO, align_embeddings, generation, scored_rows)
         choose_best_by(self, best_by)
-        names = (f"translation_{each.src_lang}_to_{each.tgt_lang}" for each in self._directions)
-        published = {
-            name: own for name, own in zip(names, self._formats, strict=True) if any(own.wording.values())
-        }
-        self._remember("translation", self._usage(), published)
+        self._remember_directions()
         self._defer(model)

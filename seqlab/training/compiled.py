@@ -26,8 +26,8 @@ from .probes import Fingerprint
 _STEPS_TO_REPAY_COMPILING = 1000
 
 
-class CompiledPasses:
-    """Training passes with compiled layers and CUDA graphs, as far as those work."""
+class _Compiling:
+    """The part of `CompiledPasses` that chooses what to compile, and runs it."""
 
     def __init__(self, passes: Passes, strategy: Strategy, *, wanted: bool, steps: int) -> None:
         self._passes, self._strategy = passes, strategy
@@ -59,6 +59,10 @@ class CompiledPasses:
 
     def __call__(self, batch: Collated, weights: Tensor) -> Outputs:
         return (self._graphs or self._compiled)(batch, weights)
+
+# %% ../../nbs/training/compiled.ipynb #1c57843a
+class CompiledPasses(_Compiling):
+    """Training passes with compiled layers and CUDA graphs, as far as those work."""
 
     def _require_same(self, run: Any, plain: Fingerprint, batch: Collated) -> None:
         found = self._passes.fingerprint(run, batch, keep=self.replays)

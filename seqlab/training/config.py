@@ -69,11 +69,9 @@ def _check_trackers(_: str, value: Any) -> None:
 
     chosen_trackers(value)
 
-# %% ../../nbs/training/config.ipynb #213c2be6
+# %% ../../nbs/training/config.ipynb #8ff31746
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
-    """The keywords of `train` that shape a run."""
-
+class _OptimizerOptions:
     steps: int | None = _count(None, "number of updates to train for", may_change=True)
     epochs: int | None = _count(None, "number of passes over the corpus (default: 3)", stored=False)
     lr: float | None = _number(
@@ -105,6 +103,10 @@ class TrainConfig:
     )
     label_smoothing: float | None = _share("label smoothing, from 0 to 1 (default: 0)")
     dropout: float | None = _share("dropout rate during this run (default: the model's own)")
+
+# %% ../../nbs/training/config.ipynb #ba6610be
+@dataclass(frozen=True, kw_only=True)
+class _HardwareOptions(_OptimizerOptions):
     batch_tokens: int | None = _count(
         None, "tokens in an update, without padding", label="Tokens per update", shapes_update=True
     )
@@ -159,6 +161,12 @@ class TrainConfig:
         _check_trackers,
         stored=False,
     )
+
+# %% ../../nbs/training/config.ipynb #213c2be6
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(_HardwareOptions):
+    """The keywords of `train` that shape a run."""
+
     seed: int = _count(0, "the random seed (default: 0)", least=0, label="Seed", shapes_update=True)
     save_every: int | None = _count(None, "updates between checkpoints", may_change=True)
     checkpoint_minutes: float = _number(10.0, "minutes between checkpoints (default: 10)", may_change=True)

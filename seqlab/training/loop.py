@@ -80,6 +80,37 @@ class _Update(NamedTuple):
     started: float
     metrics: Callable[[], dict[str, float]]
 
+# %% ../../nbs/training/loop.ipynb #66f5fce7
+class _Unread:
+    """The updates that have been started, and whose metrics have not been read from the device yet."""
+
+    def __init__(
+        self, recorder: Recorder, listeners: CallbackList, progress: Progress, precision: str
+    ) -> None:
+        self._recorder, self._run, self._listeners = recorder, recorder.run, listeners
+        self._progress, self._precision, self._last_read = progress, precision, 0.0
+        self._updates: deque[_Update] = deque()
+
+    def add(self, update: _Update) -> None:
+        self._updates.append(update)
+
+    def read(self, *, leave: int, saves: bool = False) -> None:
+        """Record all but the last `leave` updates. With `saves`, a checkpoint follows the last of them."""
+        while len(self._updates) > leave:
+            state, batch, lr, started, metrics = self._updates.popleft()
+            row: dict[str, Any] = {"step": state.step, "epoch": state.epoch, **metrics(), "lr": lr}
+            started, self._last_read = max(started, self._last_read), perf_counter()
+            row |= {"rows": len(batch), "tokens": batch.tokens, "seconds": self._last_read - started}
+            if skipped := _is_bad(row, self._precision):
+                row["skipped_lines"] = batch.all_lines()
+            self._recorder.add_update(row, state)
+            if saves and not self._updates:
+                self._recorder.checkpoint()
+            if skipped:
+                _report_bad_update(self._run)
+            self._listeners.tell("on_update", self._run, row)
+            self._progress(row)
+
 # %% ../../nbs/training/loop.ipynb #8b8bbfec
 class _Loop:
     """Trains until the run ends. Up to `lead` updates may be unread when the next one starts."""
@@ -93,9 +124,8 @@ class _Loop:
         lead: int,
     ) -> None:
         self._train_step, self._recorder, self._run = train_step, recorder, recorder.run
-        self._listeners, self._progress, self._lead = listeners, progress, lead
-        self._unread: deque[_Update] = deque()
-        self._last_read = 0.0
+        self._listeners, self._lead = listeners, lead
+        self._unread = _Unread(recorder, listeners, progress, train_step.settings.precision)
 
     def run(self, stop: Stop) -> str:
         """Train, and give the status that the run ends with."""
@@ -114,13 +144,11 @@ class _Loop:
             started, lr = perf_counter(), float(settings.schedule(step))
             epoch, position, batch = next(plan)
             metrics = self._train_step.update(batch, step=step, rate=lr)
-            self._unread.append(
-                _Update(TrainState(step + 1, epoch, position + 1), batch, lr, started, metrics)
-            )
+            self._unread.add(_Update(TrainState(step + 1, epoch, position + 1), batch, lr, started, metrics))
             saves = self._recorder.is_due(step + 1)
             pauses = saves or self._validates_at(step + 1) or step + 1 == settings.steps
-            self._read(leave=0 if pauses else self._lead, saves=saves)
-        self._read(leave=0)
+            self._unread.read(leave=0 if pauses else self._lead, saves=saves)
+        self._unread.read(leave=0)
         return "stopped"
 
     def _validates_at(self, step: int) -> bool:
@@ -133,23 +161,6 @@ class _Loop:
             self._recorder.add_validation({"step": step, **result[0]}, result[1])
             self._listeners.tell("on_validation", self._run, self._run.validation_rows[-1], result[1])
         return result is not None
-
-    def _read(self, *, leave: int, saves: bool = False) -> None:
-        """Record all but the last `leave` updates. With `saves`, a checkpoint follows the last of them."""
-        while len(self._unread) > leave:
-            state, batch, lr, started, metrics = self._unread.popleft()
-            row: dict[str, Any] = {"step": state.step, "epoch": state.epoch, **metrics(), "lr": lr}
-            started, self._last_read = max(started, self._last_read), perf_counter()
-            row |= {"rows": len(batch), "tokens": batch.tokens, "seconds": self._last_read - started}
-            if skipped := _is_bad(row, self._train_step.settings.precision):
-                row["skipped_lines"] = batch.all_lines()
-            self._recorder.add_update(row, state)
-            if saves and not self._unread:
-                self._recorder.checkpoint()
-            if skipped:
-                _report_bad_update(self._run)
-            self._listeners.tell("on_update", self._run, row)
-            self._progress(row)
 
 # %% ../../nbs/training/loop.ipynb #55b209d6
 def _take_last_weights(task: Task, settings: Settings, path: Path) -> None:

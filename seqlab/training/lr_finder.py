@@ -40,6 +40,27 @@ _MARGIN = 5
 _LEAST_FALL = 0.01  # as a share of the first loss; less than this may be rounding
 
 
+def _lowest(history: pd.DataFrame) -> pd.Series:
+    return history.loc[history["loss"].idxmin()]
+
+
+def _advice(sweep: "RateSweep") -> str:
+    lowest, first = _lowest(sweep.history), sweep.history["loss"].iloc[0]
+    if sweep.interrupted:
+        reached = sweep.history["lr"].iloc[-1]
+        return (
+            f"The sweep was interrupted at lr={reached:.2g}, and no higher learning rate was tried. "
+            f"Until then the loss went from {first:.3g} to {lowest['loss']:.3g} at its lowest. "
+            "Run the sweep to its end before you rely on it."
+        )
+    if sweep.suggestion is None:
+        return f"The loss never fell from {first:.3g}. Try more steps= or a wider range of learning rates."
+    advice = f"The loss fell from {first:.3g} to {lowest['loss']:.3g}, at lr={lowest['lr']:.2g}."
+    if lowest["step"] == sweep.history["step"].iloc[-1]:
+        advice += " It was still falling at the end, so a higher rate may be better."
+    return advice
+
+# %% ../../nbs/training/lr_finder.ipynb #b20666c9
 @dataclass(frozen=True, eq=False, repr=False)
 class RateSweep:
     """The result of `find_lr`.
@@ -55,31 +76,10 @@ class RateSweep:
     @property
     def suggestion(self) -> float | None:
         """A peak learning rate to try first, or None if the loss never fell."""
-        lowest = self._lowest()
+        lowest = _lowest(self.history)
         if not lowest["loss"] < (1 - _LEAST_FALL) * self.history["loss"].iloc[0]:
             return None
         return float(f"{lowest['lr'] / _MARGIN:.0e}")
-
-    def _lowest(self) -> pd.Series:
-        return self.history.loc[self.history["loss"].idxmin()]
-
-    def _advice(self) -> str:
-        lowest, first = self._lowest(), self.history["loss"].iloc[0]
-        if self.interrupted:
-            reached = self.history["lr"].iloc[-1]
-            return (
-                f"The sweep was interrupted at lr={reached:.2g}, and no higher learning rate was tried. "
-                f"Until then the loss went from {first:.3g} to {lowest['loss']:.3g} at its lowest. "
-                "Run the sweep to its end before you rely on it."
-            )
-        if self.suggestion is None:
-            return (
-                f"The loss never fell from {first:.3g}. Try more steps= or a wider range of learning rates."
-            )
-        advice = f"The loss fell from {first:.3g} to {lowest['loss']:.3g}, at lr={lowest['lr']:.2g}."
-        if lowest["step"] == self.history["step"].iloc[-1]:
-            advice += " It was still falling at the end, so a higher rate may be better."
-        return advice
 
     def plot(self) -> Plot:
         """Plot the loss against the learning rate, with the suggestion marked."""
@@ -89,21 +89,21 @@ class RateSweep:
         axes.plot(tried["lr"], tried["loss"], marker="o", markersize=3)
         if self.suggestion:
             axes.axvline(self.suggestion, color="C1", linestyle="--", label=f"suggested: {self.suggestion:g}")
-            fall = first - self._lowest()["loss"]
+            fall = first - _lowest(self.history)["loss"]
             axes.set_ylim(first - 1.1 * fall, first + 0.5 * fall)  # the final climb would flatten the rest
         label(axes, title="Loss after each update", x="learning rate", legend=True)
         return plot
 
     def __repr__(self) -> str:
         verdict = f"Suggested lr={self.suggestion:g}" if self.suggestion else "No suggestion"
-        return f"{verdict}, from {counted(len(self.history) - 1, 'update')}. {self._advice()}"
+        return f"{verdict}, from {counted(len(self.history) - 1, 'update')}. {_advice(self)}"
 
     def _repr_html_(self) -> str:
         status = {"status": "interrupted"} if self.interrupted else {}
         figures = headline(
             {**status, "suggested lr": self.suggestion or "none", "updates": len(self.history) - 1}
         )
-        return f"{figures}<div>{as_html(self._advice())}</div>{self.plot().html('Loss by learning rate')}"
+        return f"{figures}<div>{as_html(_advice(self))}</div>{self.plot().html('Loss by learning rate')}"
 
 # %% ../../nbs/training/lr_finder.ipynb #34b01ede
 @contextmanager

@@ -232,8 +232,8 @@ def _saved_metrics(run: Run) -> dict[str, float]:
 _MEMORY_SETTINGS = "micro_batch_tokens", "gradient_checkpointing"
 
 
-class Recorder:
-    """Writes `run` to its folder as `train_step` trains. `place` is how far training has come."""
+class _UpdateRecorder:
+    """The part of the `Recorder` that writes the history and the checkpoints."""
 
     def __init__(self, run: Run, train_step: TrainStep, saver: BackgroundSaver) -> None:
         self.run, self.place, self._train_step, self._saver = run, TrainState(), train_step, saver
@@ -269,6 +269,17 @@ class Recorder:
             self.set_status("running")
         self._saver.check()
 
+    def is_due(self, step: int) -> bool:
+        """Whether a checkpoint follows update `step`. All processes agree, whatever their clocks say."""
+        return self._checkpoints.is_due(step)
+
+    def checkpoint(self) -> None:
+        self._checkpoints.save(self.place, is_last=self.place.step >= self._settings.steps)
+
+# %% ../../nbs/training/recorder.ipynb #01489e83
+class Recorder(_UpdateRecorder):
+    """Writes `run` to its folder as `train_step` trains. `place` is how far training has come."""
+
     def add_validation(self, row: dict[str, Any], outputs: Sequence[Output]) -> None:
         if any(BITS not in first for first in self.run.validation_rows[:1]):
             row.pop(BITS, None)  # a run of the first release keeps the columns that it began with
@@ -287,13 +298,6 @@ class Recorder:
             self._model.save(record, is_last=self.place.step >= self._settings.steps, then=log)
         else:
             log()
-
-    def is_due(self, step: int) -> bool:
-        """Whether a checkpoint follows update `step`. All processes agree, whatever their clocks say."""
-        return self._checkpoints.is_due(step)
-
-    def checkpoint(self) -> None:
-        self._checkpoints.save(self.place, is_last=self.place.step >= self._settings.steps)
 
     def end_training(self) -> None:
         """Write the last checkpoint, and wait until every process can read it."""

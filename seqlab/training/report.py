@@ -7,7 +7,7 @@ __all__ = ['DroppedRow', 'TruncatedRow', 'row_table', 'Report']
 
 # %% ../../nbs/training/report.ipynb #35af44c8
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +39,32 @@ def row_table(rows: Sequence[DroppedRow | TruncatedRow]) -> Html:
         ["dropped because", "text"] if isinstance(rows[0], DroppedRow) else ["truncated side", "tokens lost"]
     )
     return table(["where", *header], ([address_text(line), *rest] for line, *rest in rows))
+
+# %% ../../nbs/training/report.ipynb #d90ae78c
+def _losses(report: "Report", folders: bool) -> Iterator[str]:
+    for reason, count in report.dropped.items():
+        lines = [row.line for row in report.dropped_rows if row.reason == reason]
+        yield f"Dropped {counted(count, 'example')}: {reason} ({addresses_text(lines, folders=folders)})."
+    for side, limit in report.limits.items():
+        if lines := [row.line for row in report.truncated_rows if row.side == side]:
+            cut, where = counted(len(lines), "example"), addresses_text(lines, folders=folders)
+            yield f"Truncated the {side} of {cut} to {limit:,} tokens ({where})."
+
+
+def _additions(report: "Report") -> list[str]:
+    shown = _some([visible(token) for token in report.readable_tokens or report.tokens_added], 40)
+    return [f"Added {counted(len(report.tokens_added), 'token')}: {shown}"] if shown else []
+
+
+def _as_page(report: "Report") -> str:
+    figures = {"examples read": report.read, "kept": report.kept, "dropped": len(report.dropped_rows)}
+    figures |= {"truncated": report.truncated, "tokens added": len(report.tokens_added)}
+    shown = figures | ({} if report.fill is None else {"packed sequences full": f"{report.fill:.1%}"})
+    remarks = (
+        report.remarks() + (report.valid.summary("Validation") if report.valid else []) + _additions(report)
+    )
+    dropped = row_table(report.dropped_rows[:10]) if report.dropped_rows else ""
+    return headline(shown) + "".join(f"<div>{as_html(remark)}</div>" for remark in remarks) + dropped
 
 # %% ../../nbs/training/report.ipynb #8c0a08b2
 @dataclass(eq=False, repr=False)
@@ -91,17 +117,7 @@ class Report:
 
     def remarks(self, *, folders: bool = True) -> list[str]:
         """A sentence for each kind of loss, and the notes. Files are named with or without `folders`."""
-        remarks = []
-        for reason, count in self.dropped.items():
-            lines = [row.line for row in self.dropped_rows if row.reason == reason]
-            remarks.append(
-                f"Dropped {counted(count, 'example')}: {reason} ({addresses_text(lines, folders=folders)})."
-            )
-        for side, limit in self.limits.items():
-            if lines := [row.line for row in self.truncated_rows if row.side == side]:
-                cut, where = counted(len(lines), "example"), addresses_text(lines, folders=folders)
-                remarks.append(f"Truncated the {side} of {cut} to {limit:,} tokens ({where}).")
-        return remarks + self.notes
+        return [*_losses(self, folders), *self.notes]
 
     def summary(self, corpus: str = "Training", *, folders: bool = True) -> list[str]:
         """The lines of a text about the `corpus` and its validation corpus. `folders` is as for `remarks`."""
@@ -115,19 +131,8 @@ class Report:
         if self.remarks() or (self.valid and self.valid.remarks()):
             notify("\n".join(self.summary()))
 
-    def _additions(self) -> list[str]:
-        shown = _some([visible(token) for token in self.readable_tokens or self.tokens_added], 40)
-        return [f"Added {counted(len(self.tokens_added), 'token')}: {shown}"] if shown else []
-
     def __repr__(self) -> str:
-        return "\n".join(self.summary() + self._additions())
+        return "\n".join(self.summary() + _additions(self))
 
     def _repr_html_(self) -> str:
-        figures = {"examples read": self.read, "kept": self.kept, "dropped": len(self.dropped_rows)}
-        figures |= {"truncated": self.truncated, "tokens added": len(self.tokens_added)}
-        shown = figures | ({} if self.fill is None else {"packed sequences full": f"{self.fill:.1%}"})
-        remarks = (
-            self.remarks() + (self.valid.summary("Validation") if self.valid else []) + self._additions()
-        )
-        dropped = row_table(self.dropped_rows[:10]) if self.dropped_rows else ""
-        return headline(shown) + "".join(f"<div>{as_html(remark)}</div>" for remark in remarks) + dropped
+        return _as_page(self)

@@ -195,11 +195,8 @@ class TrainStep:
     """A task's model with its optimizer, on this process's device. `stack` undoes what it sets up."""
 
     def __init__(self, task: Task, settings: Settings, strategy: Strategy, stack: ExitStack) -> None:
-        self.task, self.strategy, self.is_asynchronous = (
-            task,
-            strategy,
-            precision.is_asynchronous(strategy.device),
-        )
+        self.task, self.strategy = task, strategy
+        self.is_asynchronous = precision.is_asynchronous(strategy.device)
         self.prepared = prepare(task, settings, strategy.device, sharded=strategy.is_sharded)
         stack.enter_context(replaced_model(task, model := self.prepared.model))
         stack.callback(lambda: model.eval().zero_grad())
@@ -211,10 +208,8 @@ class TrainStep:
         # "auto" will mean True once this path has been seen to work on a GPU.
         compiled = CompiledPasses(passes, strategy, wanted=settings.compile is True, steps=settings.steps)
         self.optimizer_step = _optimizer_step(task, settings, strategy, self.is_asynchronous)
-        self.layout, self._parts = (
-            passes.layout.name,
-            _MicroBatches(passes, compiled, strategy, self.optimizer_step),
-        )
+        self.layout = passes.layout.name
+        self._parts = _MicroBatches(passes, compiled, strategy, self.optimizer_step)
         self._retries = _Retries(self._parts, settings, stack)
 
     @property

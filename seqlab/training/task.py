@@ -147,43 +147,12 @@ class _ValidatedTask(_ShownTask):
         """Whether to call `tune_generation`. A run then keeps one more copy of the trained weights."""
         return type(self).tune_generation is not _ValidatedTask.tune_generation
 
-# %% ../../nbs/training/task.ipynb #5db2f525
-class Task(_ValidatedTask, ABC):
-    """A model, its tokenizer and a corpus, prepared for one kind of training.
-
-    A subclass sets the first three attributes, and defines `count_updates`, `updates` and `describe`.
-
-    Attributes:
-        model: The model to train.
-        tokenizer: Its tokenizer.
-        report: What was kept, dropped and truncated. `report.valid` is set only with a validation corpus.
-        default_batch_tokens: The tokens in an update, unless `sl.train` is given `batch_tokens`.
-        default_lr: The peak learning rate. None derives it from the size of the weights.
-        training_defaults: Options of `sl.train` that apply where its caller leaves them as None.
-        best_by: The validation metric that chooses the saved model.
-        lower_is_better: Whether that metric should be low. None: only for names such as "loss" and "ter".
-        best_by_metric: How to compute `best_by`, if `score` does not.
-        predicts_text: Whether the labels are whole texts, so that bits per character can be reported.
-        recipe: The task's part of the `recipe.yaml` of its runs.
-        untrained_ids: Old tokens whose embeddings must be trained under LoRA, as those of new tokens are.
-        validation_characters: The characters in all validation labels. None counts them by decoding.
-        scored_rows: For how many validation examples `predict` generates an output.
-    """
+# %% ../../nbs/training/task.ipynb #40c4aec0
+class _TrainedTask(_ValidatedTask, ABC):
+    """The methods of `Task` that give batches and losses."""
 
     model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    report: Report
     default_batch_tokens: int = 4096
-    default_lr: float | None = None
-    best_by: str = "loss"
-    lower_is_better: bool | None = None
-    best_by_metric: Mapping[str, Any] = {}
-    predicts_text: bool = False
-    recipe: Mapping[str, Any] = {}
-    untrained_ids: Sequence[int] = ()
-    validation_characters: int | None = None
-    training_defaults: Mapping[str, Any] = {}
-    scored_rows: int = 0
 
     @abstractmethod
     def count_updates(self, *, batch_tokens: int, seed: int, epoch: int) -> int:
@@ -193,17 +162,10 @@ class Task(_ValidatedTask, ABC):
     def updates(self, *, batch_tokens: int, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
         """The epoch's updates from position `start`. Each depends on the budget, seed, epoch and position."""
 
-    @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """The options and data digests, as JSON. A run stores them, and resumes only if they are the same."""
-
     @property
     def current_model(self) -> PreTrainedModel:
         """The model with the newest weights. Unlike `model`, it may be in 16 or 4 bits and hold adapters."""
         return self.model
-
-    def activate(self) -> None:
-        """Restore this task's settings on its model, if another task has changed them since."""
 
     def batches(self, *, batch_tokens: int | None = None, seed: int = 0, epoch: int = 0) -> Iterator[Inputs]:
         """The batches of one epoch, exactly as training sees them.
@@ -233,6 +195,49 @@ class Task(_ValidatedTask, ABC):
         loss, _ = token_loss(inputs, inputs["labels"])
         return {"token": loss}
 
+# %% ../../nbs/training/task.ipynb #5db2f525
+class Task(_TrainedTask):
+    """A model, its tokenizer and a corpus, prepared for one kind of training.
+
+    A subclass sets the first three attributes, and defines `count_updates`, `updates` and `describe`.
+
+    Attributes:
+        model: The model to train.
+        tokenizer: Its tokenizer.
+        report: What was kept, dropped and truncated. `report.valid` is set only with a validation corpus.
+        default_batch_tokens: The tokens in an update, unless `sl.train` is given `batch_tokens`.
+        default_lr: The peak learning rate. None derives it from the size of the weights.
+        training_defaults: Options of `sl.train` that apply where its caller leaves them as None.
+        best_by: The validation metric that chooses the saved model.
+        lower_is_better: Whether that metric should be low. None: only for names such as "loss" and "ter".
+        best_by_metric: How to compute `best_by`, if `score` does not.
+        predicts_text: Whether the labels are whole texts, so that bits per character can be reported.
+        recipe: The task's part of the `recipe.yaml` of its runs.
+        untrained_ids: Old tokens whose embeddings must be trained under LoRA, as those of new tokens are.
+        validation_characters: The characters in all validation labels. None counts them by decoding.
+        scored_rows: For how many validation examples `predict` generates an output.
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+    report: Report
+    default_lr: float | None = None
+    best_by: str = "loss"
+    lower_is_better: bool | None = None
+    best_by_metric: Mapping[str, Any] = {}
+    predicts_text: bool = False
+    recipe: Mapping[str, Any] = {}
+    untrained_ids: Sequence[int] = ()
+    validation_characters: int | None = None
+    training_defaults: Mapping[str, Any] = {}
+    scored_rows: int = 0
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The options and data digests, as JSON. A run stores them, and resumes only if they are the same."""
+
+    def activate(self) -> None:
+        """Restore this task's settings on its model, if another task has changed them since."""
+
     def match_run(self, description: Mapping[str, Any] | None) -> None:
         """Before training: use an older default if the `description` of a stored run has it."""
 
@@ -242,7 +247,7 @@ class Task(_ValidatedTask, ABC):
     def _repr_html_(self) -> str:
         return self.report._repr_html_()
 
-
+# %% ../../nbs/training/task.ipynb #fd0dddf6
 def require_task(caller: str, task: object) -> None:
     """Refuse anything but a task, such as a model that was passed in its place."""
     if not isinstance(task, Task):

@@ -104,29 +104,36 @@ class Coverage:
             verdict = "No character is lost or altered."
         return f"{verdict} {self.caveat}".strip()
 
-    def _rows(self) -> list[dict[str, Any]]:
-        rows = self.characters.head(_SHOWN_ROWS).to_dict("records")
-        names = {"": "(nothing)", " ": "(a space)"}
-        return [row | {"becomes": names.get(row["becomes"], row["becomes"])} for row in rows]
-
     def __repr__(self) -> str:
-        lines = [", ".join(f"{value} {label}" for label, value in self.figures().items()), self.verdict()]
-        rows = self._rows()
-        width = max((len(row["name"]) for row in rows), default=0)
-        # Users' text comes last, as its width in a terminal cannot be known.
-        lines += [
-            f"{row['count']:>9,}  {row['problem']:<7}  {row['code_point']:<7}  {row['name']:<{width}}  "
-            f"{visible(row['character'])} -> {visible(row['becomes'])}  in: {visible(row['example'])}"
-            for row in rows
-        ]
-        return "\n".join([*lines, *self._notes])
+        return "\n".join([*_text_lines(self), *self._notes])
 
     def _repr_html_(self) -> str:
         html = headline(self.figures()) + f"<p>{as_html(self.verdict())}</p>"
         html += "".join(f"<div>{as_html(note)}</div>" for note in self._notes)
-        rows = [row | {"example": _highlighted(row["example"], row["character"])} for row in self._rows()]
+        rows = [
+            row | {"example": _highlighted(row["example"], row["character"])} for row in _shown_rows(self)
+        ]
         header = [name.replace("_", " ") for name in _COLUMNS]
         return html + table(header, (list(row.values()) for row in rows)) if rows else html
+
+# %% ../../nbs/vocab/coverage.ipynb #b111989d
+def _shown_rows(report: Coverage) -> list[dict[str, Any]]:
+    rows = report.characters.head(_SHOWN_ROWS).to_dict("records")
+    names = {"": "(nothing)", " ": "(a space)"}
+    return [row | {"becomes": names.get(row["becomes"], row["becomes"])} for row in rows]
+
+
+def _text_lines(report: Coverage) -> list[str]:
+    lines = [", ".join(f"{value} {label}" for label, value in report.figures().items()), report.verdict()]
+    rows = _shown_rows(report)
+    width = max((len(row["name"]) for row in rows), default=0)
+    # Users' text comes last, as its width in a terminal cannot be known.
+    lines += [
+        f"{row['count']:>9,}  {row['problem']:<7}  {row['code_point']:<7}  {row['name']:<{width}}  "
+        f"{visible(row['character'])} -> {visible(row['becomes'])}  in: {visible(row['example'])}"
+        for row in rows
+    ]
+    return lines
 
 # %% ../../nbs/vocab/coverage.ipynb #a721c010
 _EXAMPLES = 5

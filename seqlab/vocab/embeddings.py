@@ -140,8 +140,9 @@ def require_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
     catch_up_embeddings(model, tokenizer)
     rows = model.get_input_embeddings().num_embeddings
     # bart-large-cnn has no embedding for its last token, the mask, nor has Gemma 3 1B for its image token.
-    is_spare = rows == tokenizer.mask_token_id or not (
-        model.config.is_encoder_decoder or rows in (tokenizer.pad_token_id, tokenizer.eos_token_id)
+    is_spare = tokenizer.convert_ids_to_tokens(len(tokenizer) - 1) in (
+        tokenizer.mask_token,
+        "<image_soft_token>",
     )
     if len(tokenizer) - is_spare > rows:
         raise InputError(

@@ -154,41 +154,71 @@ def _working(bar: ipw.FloatProgress, buttons: Iterable[ipw.Button]) -> Iterator[
     finally:
         set_busy(False)
 
-# %% ../../nbs/widgets/coverage_explorer.ipynb #4be2b2c1
-class _Actions:
-    """The buttons Extend, Plot lengths, Load and Save, with their boxes."""
+# %% ../../nbs/widgets/coverage_explorer.ipynb #c9b225ac
+class _Files:
+    """The boxes and actions of the buttons `load` and `save`. A second click repeats no work."""
 
-    def __init__(self, events: Events, candidates: Candidates, choice: _Choice) -> None:
-        self._message, self._candidates, self._choice, self.curve = (
+    def __init__(
+        self,
+        events: Events,
+        candidates: Candidates,
+        choice: _Choice,
+        working: Callable[[], Any],
+        load: ipw.Button,
+        save: ipw.Button,
+    ) -> None:
+        self._message, self._candidates, self._choice, self._working = (
             events.message,
             candidates,
             choice,
-            PlotArea(),
+            working,
         )
-        self._subwords = control(NumberBox, "New subwords", width="190px", value=0)
         self._source = control(ipw.Text, "Another tokenizer", width="330px", placeholder="Hub name or folder")
         self._folder = control(ipw.Text, "Save in", width="240px", placeholder="a new folder")
+        self._source.layout.margin = self._folder.layout.margin = "2px 4px 2px 2px"
+        load.layout.margin = "2px 24px 2px 2px"
+        self.row = row(self._source, load, self._folder, save)
+        events.on(self._load, load)
+        events.on(self._save, save)
+        events.on(self.forget_last_clicks, self._source, self._folder)  # clears an error too
+        self.forget_last_clicks()
+
+    def forget_last_clicks(self) -> None:
+        self._loaded = self._saved = "", ""  # what was typed for the last click, and the tokenizer's name
+
+    def _load(self) -> None:
+        if not (source := self._source.value.strip()):
+            raise InputError("Type the name of a model on the Hugging Face Hub, or a tokenizer's folder.")
+        if source != self._loaded[0]:
+            with self._working() as progress:
+                self._loaded = source, self._candidates.add(load_tokenizer(source), progress)
+        self._choice.choose(self._choice.tokenizer.value, self._loaded[1])
+
+    def _save(self) -> None:
+        folder, name = wanted = self._folder.value.strip(), self._choice.tokenizer.value
+        if not (wanted == self._saved and Path(folder, "tokenizer_config.json").expanduser().exists()):
+            save_in_new_folder(self._candidates[name].tokenizer, folder)
+            self._saved = wanted
+        self._message.show(callout(f"Saved {name} in {folder!r}."))
+
+# %% ../../nbs/widgets/coverage_explorer.ipynb #4be2b2c1
+class _Actions:
+    """The buttons Extend and Plot lengths, above those for files."""
+
+    def __init__(self, events: Events, candidates: Candidates, choice: _Choice) -> None:
+        self._message, self._candidates, self._choice = events.message, candidates, choice
+        self._subwords, self.curve = control(NumberBox, "New subwords", width="190px", value=0), PlotArea()
         extend = button("Extend", primary=True, tooltip="Add the missing characters, and any new subwords")
         plot = button("Plot lengths", tooltip="See how much shorter this side gets with new subwords")
         load, save = button("Load"), button("Save")
-        self._source.layout.margin = self._folder.layout.margin = "2px 4px 2px 2px"
-        load.layout.margin = "2px 24px 2px 2px"
         show_if(False, bar := control(ipw.FloatProgress, "Reading the corpus", width="420px", max=1))
         self._working = partial(_working, bar, (extend, plot, load, save))
-        self.rows = [row(self._subwords, extend, plot), row(self._source, load, self._folder, save), bar]
-        for action, each in {
-            self._extend: extend,
-            self._plot: plot,
-            self._load: load,
-            self._save: save,
-        }.items():
-            events.on(action, each)
+        files = _Files(events, candidates, choice, self._working, load, save)
+        self.rows = [row(self._subwords, extend, plot), files.row, bar]
+        events.on(self._extend, extend)
+        events.on(self._plot, plot)
         events.on(lambda: self.curve.show(None), choice.tokenizer, choice.side)
-        events.on(self._forget_last_clicks, self._source, self._folder, self._subwords)  # clears an error too
-        self._forget_last_clicks()
-
-    def _forget_last_clicks(self) -> None:
-        self._loaded = self._saved = "", ""  # what was typed for the last click, and the tokenizer's name
+        events.on(files.forget_last_clicks, self._subwords)  # clears an error too
 
     def _extend(self) -> None:
         name, subwords = (
@@ -218,21 +248,6 @@ class _Actions:
         self.curve.show(subword_plot(lengths))
         if len(lengths) == 1:
             self._message.show(callout(f"{name} already has every subword that is repeated in this text."))
-
-    def _load(self) -> None:
-        if not (source := self._source.value.strip()):
-            raise InputError("Type the name of a model on the Hugging Face Hub, or a tokenizer's folder.")
-        if source != self._loaded[0]:
-            with self._working() as progress:
-                self._loaded = source, self._candidates.add(load_tokenizer(source), progress)
-        self._choice.choose(self._choice.tokenizer.value, self._loaded[1])
-
-    def _save(self) -> None:
-        folder, name = wanted = self._folder.value.strip(), self._choice.tokenizer.value
-        if not (wanted == self._saved and Path(folder, "tokenizer_config.json").expanduser().exists()):
-            save_in_new_folder(self._candidates[name].tokenizer, folder)
-            self._saved = wanted
-        self._message.show(callout(f"Saved {name} in {folder!r}."))
 
 # %% ../../nbs/widgets/coverage_explorer.ipynb #fdc753b8
 _MOST_TYPED = 2000

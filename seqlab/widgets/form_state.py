@@ -141,11 +141,8 @@ def _choices(field: str, given: Any, text: str) -> list[tuple[str, str]]:
 _FIXED = {UNIT, "warmup", *(name for name in _OPTION_LABELS if not OPTIONS[name].may_change)}
 
 
-class FormState:
-    """The fields for the main keywords of `train`, starting from `options`. Other keywords are passed on.
-
-    `validates` says whether the task has validation data.
-    """
+class _Texts:
+    """The part of the `FormState` that knows what each field shows."""
 
     def __init__(self, options: Mapping[str, Any], *, validates: bool) -> None:
         for name in options.keys() - OPTIONS.keys():
@@ -174,6 +171,21 @@ class FormState:
         if self._run:
             return _texts(self._options()) | self._typed_over_run
         return _texts(self._given) | self._typed
+
+    def _options(self) -> dict[str, Any]:
+        """Return the keywords before any typing. A stored run's values replace those that have a field."""
+        if self._run is None:
+            return dict(self._given)
+        stored = _stored_options(self._run)
+        shown = {"steps", "epochs", *_OPTION_LABELS} & {"epochs", *stored}
+        return stored | {name: value for name, value in self._given.items() if name not in shown}
+
+# %% ../../nbs/widgets/form_state.ipynb #88589012
+class FormState(_Texts):
+    """The fields for the main keywords of `train`, starting from `options`. Other keywords are passed on.
+
+    `validates` says whether the task has validation data.
+    """
 
     @property
     def locked(self) -> set[str]:
@@ -204,11 +216,3 @@ class FormState:
     def request(self) -> TrainConfig:
         """Return the training options that the form describes."""
         return _config(self.texts, self._options(), self._given, self._run)
-
-    def _options(self) -> dict[str, Any]:
-        """Return the keywords before any typing. A stored run's values replace those that have a field."""
-        if self._run is None:
-            return dict(self._given)
-        stored = _stored_options(self._run)
-        shown = {"steps", "epochs", *_OPTION_LABELS} & {"epochs", *stored}
-        return stored | {name: value for name, value in self._given.items() if name not in shown}

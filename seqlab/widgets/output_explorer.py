@@ -69,6 +69,16 @@ def _shared_scores(evaluations: list[Evaluation]) -> list[tuple[str, str]]:
 _ANYWHERE, _ANY_FLAG, _NO_FLAG, _WORDS_LISTED = "anywhere", "all outputs", "no flag", 50
 
 
+def _flag_choices(system: SystemOutputs) -> list[tuple[str, str]]:
+    counts = Counter(each for flags in system.outputs["flags"] for each in flags or [_NO_FLAG])
+    return [(f"{name} ({number:,})", name) for name, number in counts.most_common()]
+
+
+def _word_choices(system: SystemOutputs, kind: str) -> list[tuple[str, str]]:
+    listed = system.most_often(kind, _WORDS_LISTED)
+    return [(f"{n:,} of {total:,}: \u2068{word}\u2069", word) for word, n, total in listed]
+
+# %% ../../nbs/widgets/output_explorer.ipynb #d4bf2a31
 class _Filters:
     """The controls that select outputs. `index` holds each example's texts. They call `changed`."""
 
@@ -97,17 +107,12 @@ class _Filters:
 
     def use(self, system: SystemOutputs) -> None:
         """Offer the flags and the wrong words of `system`."""
-        self._system, flag = system, self._flag.value
-        counts = Counter(each for flags in system.outputs["flags"] for each in flags or [_NO_FLAG])
+        self._system, flag, flags = system, self._flag.value, _flag_choices(system)
         with self._events.muted():
-            flags = [(f"{name} ({number:,})", name) for name, number in counts.most_common()]
             self._flag.options = [(_ANY_FLAG, _ANY_FLAG), *flags]
-            self._flag.value = flag if flag in counts else _ANY_FLAG
+            self._flag.value = flag if flag in dict(flags).values() else _ANY_FLAG
             for kind, words in self._lists.items():
-                listed = system.most_often(kind, _WORDS_LISTED)
-                words.options = [
-                    (f"{n:,} of {total:,}: \u2068{word}\u2069", word) for word, n, total in listed
-                ]
+                words.options = _word_choices(system, kind)
                 words.value = None
         self._choose_word()
 
@@ -196,52 +201,20 @@ def _text_index(systems: dict[str, SystemOutputs]) -> TextIndex:
     columns += [each.outputs["prediction"] for each in systems.values()]
     return TextIndex(["\n".join(each) for each in zip(*(column.tolist() for column in columns), strict=True)])
 
-# %% ../../nbs/widgets/output_explorer.ipynb #5275210e
-class OutputExplorer(View):
-    """A widget that shows the outputs of one or two systems beside their references, with errors marked.
+# %% ../../nbs/widgets/output_explorer.ipynb #dc133d9a
+class _OutputList(View):
+    """The part of the explorer that filters, sorts and draws the outputs."""
 
-    Args:
-        result: A result of `sl.evaluate`, or the folder that it is saved in.
-        other: A second result on the same test set, to compare with.
-        names: What to call the systems. By default they are named after their runs or models.
-        train: The training corpus, in which a chosen word is looked up. By default it is read from the files
-            that the run of `result` was trained on. Give False to turn this off.
-    """
-
-    def __init__(
-        self, result: Any, other: Any = None, *, names: Sequence[str] | None = None, train: Any = None
-    ) -> None:
-        super().__init__()
-        evaluations, events = (
-            [as_evaluation(each) for each in ([result] if other is None else [result, other])],
-            self._events,
-        )
-        self._evaluations = _named(evaluations, names)
-        self._systems = _systems(self._evaluations)
-        self._system = control(
-            ipw.Dropdown, "System", options=[(visible(name), name) for name in self._systems]
-        )
-        self._metric = control(ipw.Dropdown, "Metric", options=_shared_scores(evaluations))
-        self._order = control(ipw.Dropdown, "Sort by", options=_ORDERS + _PAIRED_ORDERS * (other is not None))
-        self._filters = _Filters(
-            events, _text_index(self._systems), evaluations[0].outputs["length"], self._filter
-        )
-        self._training = _TrainingSearch(events, evaluations[0], train)
-        self._scores, self._pager, self._page = HtmlArea(), Pager("Output", "outputs"), HtmlArea()
-        self.children = [
-            *(
-                self._scores,
-                row(self._system, self._metric, self._order),
-                *self._filters.rows,
-                events.message,
-            ),
-            *(*self._training.rows, HtmlArea(heading("Outputs")), self._pager.box, self._page),
-        ]
-        show_if(other is not None, self._system)
-        events.on(lambda: self._filters.use(self._systems[self._system.value]), self._system)
-        events.on(self._filter, self._metric, self._order)
-        events.on(self._draw_page, self._pager.first)
-        self._filters.use(self._systems[self._system.value])
+    _evaluations: dict[str, Evaluation]
+    _systems: dict[str, SystemOutputs]
+    _system: ipw.Dropdown
+    _metric: ipw.Dropdown
+    _order: ipw.Dropdown
+    _filters: _Filters
+    _training: _TrainingSearch
+    _pager: Pager
+    _scores: HtmlArea
+    _page: HtmlArea
 
     @property
     def outputs(self) -> Any:
@@ -277,3 +250,42 @@ class OutputExplorer(View):
 
     def _static(self) -> str:
         return self._scores.value + self._page.value
+
+# %% ../../nbs/widgets/output_explorer.ipynb #5275210e
+class OutputExplorer(_OutputList):
+    """A widget that shows the outputs of one or two systems beside their references, with errors marked.
+
+    Args:
+        result: A result of `sl.evaluate`, or the folder that it is saved in.
+        other: A second result on the same test set, to compare with.
+        names: What to call the systems. By default they are named after their runs or models.
+        train: The training corpus, in which a chosen word is looked up. By default it is read from the files
+            that the run of `result` was trained on. Give False to turn this off.
+    """
+
+    def __init__(
+        self, result: Any, other: Any = None, *, names: Sequence[str] | None = None, train: Any = None
+    ) -> None:
+        super().__init__()
+        evaluations = [as_evaluation(each) for each in ([result] if other is None else [result, other])]
+        events = self._events
+        self._evaluations = _named(evaluations, names)
+        self._systems = _systems(self._evaluations)
+        self._system = control(
+            ipw.Dropdown, "System", options=[(visible(name), name) for name in self._systems]
+        )
+        self._metric = control(ipw.Dropdown, "Metric", options=_shared_scores(evaluations))
+        self._order = control(ipw.Dropdown, "Sort by", options=_ORDERS + _PAIRED_ORDERS * (other is not None))
+        self._filters = _Filters(
+            events, _text_index(self._systems), evaluations[0].outputs["length"], self._filter
+        )
+        self._training = _TrainingSearch(events, evaluations[0], train)
+        self._scores, self._pager, self._page = HtmlArea(), Pager("Output", "outputs"), HtmlArea()
+        choices = [row(self._system, self._metric, self._order), *self._filters.rows]
+        listing = [HtmlArea(heading("Outputs")), self._pager.box, self._page]
+        self.children = [self._scores, *choices, events.message, *self._training.rows, *listing]
+        show_if(other is not None, self._system)
+        events.on(lambda: self._filters.use(self._systems[self._system.value]), self._system)
+        events.on(self._filter, self._metric, self._order)
+        events.on(self._draw_page, self._pager.first)
+        self._filters.use(self._systems[self._system.value])

@@ -200,8 +200,8 @@ def _reply(text: str, task: Task, worker: Worker | None, weights: AbstractContex
         )
 
 # %% ../../nbs/widgets/panel_state.ipynb #8bd80ad1
-class PanelState(_RunStatus):
-    """The run of `task` in `folder`, which can be started, stopped and tried. See `TrainingPanel`."""
+class _Training(_RunStatus):
+    """The part of the `PanelState` that starts and stops training."""
 
     def __init__(
         self,
@@ -214,22 +214,9 @@ class PanelState(_RunStatus):
         changed: Callable[[], object] = lambda: None,
     ) -> None:
         self.task, self._foreground, self._progress = task, foreground, progress
-        self._estimated: tuple[object, Estimate | None] = None, None
         super().__init__(
             FormState(options, validates=task.report.valid is not None), os.fspath(folder), changed
         )
-
-    @property
-    def estimate(self) -> Estimate | None:
-        """The memory and disk that the form's settings need. It is None if they cannot be used now."""
-        if worker := self.training:
-            return worker.run.estimate if worker.run else None
-        asked = self.folder.path, dict(self.form.texts)
-        if asked != self._estimated[0] and self.folder.action:
-            self._estimated = None, None
-            with suppress(InputError), only_trainer():  # Start reports the error
-                self._estimated = asked, estimate_for(self.task, self.form.request(), self.folder.path)
-        return self._estimated[1] if self.folder.action else None
 
     def start(self) -> None:
         """Start or resume training. If it is already running, nothing happens."""
@@ -265,6 +252,24 @@ class PanelState(_RunStatus):
         if self.run is None:
             raise InputError("There is no run to wait for. Press Start, or call start().")
         return self.run
+
+# %% ../../nbs/widgets/panel_state.ipynb #42a7b173
+class PanelState(_Training):
+    """The run of `task` in `folder`, which can be started, stopped and tried. See `TrainingPanel`."""
+
+    _estimated: tuple[object, Estimate | None] = None, None
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """The memory and disk that the form's settings need. It is None if they cannot be used now."""
+        if worker := self.training:
+            return worker.run.estimate if worker.run else None
+        asked = self.folder.path, dict(self.form.texts)
+        if asked != self._estimated[0] and self.folder.action:
+            self._estimated = None, None
+            with suppress(InputError), only_trainer():  # Start reports the error
+                self._estimated = asked, estimate_for(self.task, self.form.request(), self.folder.path)
+        return self._estimated[1] if self.folder.action else None
 
     def ask(self, text: str) -> None:
         """Have the run's model answer `text`. The `reply` comes at once, or after the current update."""

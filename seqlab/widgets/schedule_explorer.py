@@ -121,14 +121,8 @@ class ScheduleExplorer(View):
         pin, self._unpin = button("Pin", tooltip="Keep this curve for comparison"), button("Clear pins")
         self._note, self._plot, self._tables = HtmlArea(), PlotArea(), HtmlArea()
         top = row(self._controls.name, self._controls.steps, self._log, pin, self._unpin)
-        self.children = [
-            top,
-            self._controls.sliders,
-            self._events.message,
-            self._note,
-            self._plot,
-            self._tables,
-        ]
+        results = [self._events.message, self._note, self._plot, self._tables]
+        self.children = [top, self._controls.sliders, *results]
         self._events.on(self._redraw, self._log, *self._controls.inputs)
         self._events.on(self._pin, pin)
         self._events.on(self._clear_pins, self._unpin)

@@ -133,8 +133,38 @@ class _Outputs:
         plot = self._plot.html("Loss and learning rate by update")
         return "".join([*parts, self._progress.value, plot, self._samples.value])
 
+# %% ../../nbs/widgets/training_panel.ipynb #3d4beee1
+class _Drawing(View):
+    """The part of the panel that draws its state."""
+
+    _state: PanelState
+    _controls: _Controls
+    _outputs: _Outputs
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._drawing = threading.RLock()
+
+    def _on_news(self) -> None:
+        with self._drawing:
+            if self._outputs.is_due:
+                self._draw()
+
+    def _draw(self) -> None:
+        with self._drawing:
+            self._controls.draw()
+            self._outputs.draw(plotted=self._update_copy)
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        self._state.refresh()  # the folder may have changed since the panel was made
+        self._draw()
+        return super()._repr_mimebundle_(**options)
+
+    def _static(self) -> str:
+        return self._outputs.html()
+
 # %% ../../nbs/widgets/training_panel.ipynb #6229ff5f
-class TrainingPanel(View):
+class TrainingPanel(_Drawing):
     """A widget that starts, stops and resumes training, shows its progress, and lets you try the model.
 
     Args:
@@ -157,7 +187,6 @@ class TrainingPanel(View):
     ) -> None:
         super().__init__()
         require_task("TrainingPanel", task)
-        self._drawing = threading.RLock()
         foreground = "google.colab" in sys.modules if foreground is None else foreground
         with self._drawing:  # a run that is taken over may have news at once
             self._state = PanelState(
@@ -190,21 +219,3 @@ class TrainingPanel(View):
     def wait(self) -> Run:
         """Wait for training to end, and return the `Run` or raise its error. An interrupt stops training."""
         return self._state.wait()
-
-    def _on_news(self) -> None:
-        with self._drawing:
-            if self._outputs.is_due:
-                self._draw()
-
-    def _draw(self) -> None:
-        with self._drawing:
-            self._controls.draw()
-            self._outputs.draw(plotted=self._update_copy)
-
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        self._state.refresh()  # the folder may have changed since the panel was made
-        self._draw()
-        return super()._repr_mimebundle_(**options)
-
-    def _static(self) -> str:
-        return self._outputs.html()

@@ -121,6 +121,17 @@ def _logs(log_dir: str | os.PathLike[str] | None, level: int | str, local_rank: 
         folder.mkdir(parents=True, exist_ok=True)
     return Logs(folder, logging.Logger("", level).level, rank // int(on_a_node), local_rank)
 
+# %% ../../../nbs/compat/lddl/loader.ipynb #de79e79b
+def _report_use(path: object, rows: int, loaders: list[Any], ranks: int, logs: Logs) -> None:
+    if not (used := ranks * sum(sum(batch_rows(loader)) for loader in loaders)):
+        raise InputError(
+            f"{path} has {counted(rows, 'row')}, too few to give each worker of each rank a batch. "
+            "Use fewer workers, or leave out drop_last."
+        )
+    logs.write(logging.INFO, f"{path}: {counted(rows, 'row')} for {counted(ranks, 'rank')}.")
+    if used < rows:
+        logs.write(logging.WARNING, dropped_samples(f"{rows - used:,} of {rows:,} samples"))
+
 # %% ../../../nbs/compat/lddl/loader.ipynb #0bce9275
 def get_bert_pretrain_data_loader(
     path: str | os.PathLike[str],
@@ -192,12 +203,5 @@ def get_bert_pretrain_data_loader(
         _loader(Samples(Partition(files, ranks, 1), bin_id, *shared, start_epoch), data_loader_class, options)
         for bin_id, files in enumerate(shards.bins)
     ]
-    if not (used := ranks * sum(sum(batch_rows(loader)) for loader in loaders)):
-        raise InputError(
-            f"{path} has {counted(shards.rows, 'row')}, too few to give each worker of each rank a batch. "
-            "Use fewer workers, or leave out drop_last."
-        )
-    logs.write(logging.INFO, f"{path}: {counted(shards.rows, 'row')} for {counted(ranks, 'rank')}.")
-    if used < shards.rows:
-        logs.write(logging.WARNING, dropped_samples(f"{shards.rows - used:,} of {shards.rows:,} samples"))
+    _report_use(path, shards.rows, loaders, ranks, logs)
     return loaders[0] if len(loaders) == 1 else BertPretrainBinned(loaders, base_seed, start_epoch)

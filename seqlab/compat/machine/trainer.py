@@ -200,6 +200,26 @@ def _run_training(
         raise KeyboardInterrupt  # or the script would continue as if training had finished
     return run
 
+# %% ../../../nbs/compat/machine/trainer.ipynb #a3b6a828
+def _run_folder(args: Seq2SeqTrainingArguments) -> Path:
+    overwrite = getattr(args, "overwrite_output_dir", False)  # transformers 5 has no such field
+    folder = Path(args.output_dir, "run").expanduser()
+    with args.main_process_first(local=False):
+        if args.process_index == 0:
+            prepare_run(folder.parent, args.resume_from_checkpoint, overwrite)
+    return folder
+
+
+def _save(task: RowBatchedTranslation, run: Run, metrics: Any, args: Seq2SeqTrainingArguments) -> Path:
+    folder = Path(args.output_dir).expanduser()
+    with args.main_process_first(local=False):
+        if args.process_index == 0:
+            with saving_into(folder) as new, without_progress_bars():
+                task.model.save_pretrained(new)
+                save_tokenizer(task.tokenizer, new)
+                _save_metrics(run, metrics, new)
+    return folder
+
 # %% ../../../nbs/compat/machine/trainer.ipynb #211188c4
 class HuggingFaceNmtModelTrainer:
     """Fine-tunes a translation model, with machine.py's interface. Call `train()` and then `save()`.
@@ -251,11 +271,7 @@ class HuggingFaceNmtModelTrainer:
         """
         args, self._trained = self._args, None
         check_arguments(args)
-        overwrite = getattr(args, "overwrite_output_dir", False)  # transformers 5 has no such field
-        folder = Path(args.output_dir, "run").expanduser()
-        with args.main_process_first(local=False):
-            if args.process_index == 0:
-                prepare_run(folder.parent, args.resume_from_checkpoint, overwrite)
+        folder = _run_folder(args)
         (enable_full_determinism if args.full_determinism else set_seed)(args.seed)
         max_lengths = self.max_src_length, self.max_tgt_length
         task = _build_task(self._model, self._corpus, args, self._languages, max_lengths, self._extended)
@@ -268,13 +284,7 @@ class HuggingFaceNmtModelTrainer:
             raise RuntimeError(
                 "There is no trained model to save. Call train() first, within the with block."
             )
-        (task, run), folder = self._trained, Path(self._args.output_dir).expanduser()
-        with self._args.main_process_first(local=False):
-            if self._args.process_index == 0:
-                with saving_into(folder) as new, without_progress_bars():
-                    task.model.save_pretrained(new)
-                    save_tokenizer(task.tokenizer, new)
-                    _save_metrics(run, self.stats.metrics, new)
+        folder = _save(*self._trained, self.stats.metrics, self._args)
         if isinstance(self._model, PreTrainedModel):  # whose tokenizer is now the one in the folder
             self._model.name_or_path = self._model.config.name_or_path = str(folder)
 

@@ -24,7 +24,7 @@ from seqlab.compat.nemo.config import (
 from .datasets import AcrossDocuments, Blend, Mock, Samples, WithinDocuments
 from .noise import Noise, check_room, noise_for
 from .sources import DATA_IMPLS, open_documents
-from .tokens import NO_WHOLE_WORDS, vocabulary_of
+from .tokens import NO_WHOLE_WORDS, Vocabulary, vocabulary_of
 from ...errors import InputError, require_number, require_whole_number, unknown_name
 from ...notices import counted, notify
 from ...shards.blends import SPLITS, sources_by_split, split_edges, split_shares, weighted_sources
@@ -160,6 +160,15 @@ def _check_sampling(seed: int, short_seq_prob: float, data_impl: str) -> None:
     if data_impl not in DATA_IMPLS:
         raise unknown_name("data_impl", data_impl, DATA_IMPLS)
 
+# %% ../../../nbs/compat/nemo/build.ipynb #a5a2404e
+def _checked_noise(cfg: Any, options: Mapping[str, Any], vocabulary: Vocabulary, window: int) -> Noise:
+    masks_words = options["whole_word_masking"] and options["dataset_type"] != "t5_prefix_lm"
+    if masks_words and setting(cfg, "tokenizer.library") == "sentencepiece":
+        raise InputError(NO_WHOLE_WORDS)
+    noise = noise_for(options, vocabulary, window)
+    check_room(noise)
+    return noise
+
 # %% ../../../nbs/compat/nemo/build.ipynb #b1803b41
 def build_train_valid_test_datasets(
     cfg: Any,
@@ -247,14 +256,7 @@ def build_train_valid_test_datasets(
     if data_impl == "mock":
         noise = noise_for(options | {"dataset_type": "t5_prefix_lm"}, vocabulary, window)  # nothing is masked
         return tuple(Mock(noise, seed, len(vocabulary), count) for count in counts)
-    if (
-        whole_word_masking
-        and dataset_type != "t5_prefix_lm"
-        and setting(cfg, "tokenizer.library") == "sentencepiece"
-    ):
-        raise InputError(NO_WHOLE_WORDS)
-    noise = noise_for(options, vocabulary, window)
-    check_room(noise)
+    noise = _checked_noise(cfg, options, vocabulary, window)
     open_file = cache(
         lambda source: open_documents(source, data_impl, _as_mapping(data_impl_kwargs), vocabulary)
     )

@@ -132,6 +132,27 @@ def _kept(dataset: Dataset, max_length: int | None) -> Dataset:
         notify(" ".join(lines))
     return dataset.remove_columns(list(marks)).select(kept)
 
+# %% ../../../nbs/compat/xtuner/process.ipynb #b97c7fe9
+def _check_packing(pack_to_max_length: bool, use_varlen_attn: bool, split: str | None) -> None:
+    if use_varlen_attn and not pack_to_max_length:
+        raise InputError("use_varlen_attn=True needs pack_to_max_length=True.")
+    if pack_to_max_length and split not in ("train", None):
+        raise InputError(f"Only training data is packed. For split={split!r}, pass pack_to_max_length=False.")
+
+
+def _sampled(rows: Dataset, most: int | None, random: np.random.Generator) -> tuple[Dataset, Sequence[int]]:
+    """At most `most` of the `rows` in their own order, and their numbers."""
+    if most is None:
+        return rows, range(len(rows))
+    require_whole_number("max_dataset_length", most)
+    numbers = sorted(random.permutation(len(rows))[:most].tolist())
+    return rows.select(numbers), numbers
+
+
+def _processed(rows: Dataset, steps: _RowProcessor, processes: int | None) -> Dataset:
+    removed, options = rows.column_names if steps.only_tokens else None, map_options(rows, processes)
+    return rows.map(steps, with_indices=True, remove_columns=removed, desc="Preparing", **options)
+
 # %% ../../../nbs/compat/xtuner/process.ipynb #ce9e99a3
 def process(
     dataset: Any,
@@ -177,10 +198,7 @@ def process(
     Returns:
         A dataset with `input_ids`, `labels` and `length`. Its attribute `length` lists all the lengths.
     """
-    if use_varlen_attn and not pack_to_max_length:
-        raise InputError("use_varlen_attn=True needs pack_to_max_length=True.")
-    if pack_to_max_length and split not in ("train", None):
-        raise InputError(f"Only training data is packed. For split={split!r}, pass pack_to_max_length=False.")
+    _check_packing(pack_to_max_length, use_varlen_attn, split)
     if do_dataset_tokenization and tokenizer is None:
         raise InputError("Give a tokenizer, or pass do_dataset_tokenization=False for tokenized rows.")
     if do_dataset_tokenization or pack_to_max_length:
@@ -190,12 +208,8 @@ def process(
     map_fn = row_function(dataset_map_fn, "dataset_map_fn")
     template_fn = row_function(template_map_fn, "template_map_fn")
 
-    rows, random = build_origin_dataset(dataset, split), np.random.default_rng(seed)
-    numbers: Sequence[int] = range(len(rows))
-    if max_dataset_length is not None:
-        require_whole_number("max_dataset_length", max_dataset_length)
-        numbers = sorted(random.permutation(len(rows))[:max_dataset_length].tolist())
-        rows = rows.select(numbers)
+    random = np.random.default_rng(seed)
+    rows, numbers = _sampled(build_origin_dataset(dataset, split), max_dataset_length, random)
     rows, former_names, later_names = _renamed(rows, rename_maps or ())
     if pack_to_max_length and not remove_unused_columns:
         notify("Packing keeps only the token columns, as if remove_unused_columns were True.")
@@ -211,14 +225,7 @@ def process(
         with_image_token=with_image_token,
         only_tokens=remove_unused_columns or pack_to_max_length,
     )
-    rows = rows.map(
-        steps,
-        with_indices=True,
-        remove_columns=rows.column_names if steps.only_tokens else None,
-        desc="Preparing",
-        **map_options(rows, map_num_proc),
-    )
-    rows = _kept(rows, max_length)
+    rows = _kept(_processed(rows, steps, map_num_proc), max_length)
     if pack_to_max_length and max_length:
         rows = rows.select(random.permutation(len(rows))) if shuffle_before_pack and len(rows) else rows
         rows = packed_rows(rows, max_length, use_varlen_attn)

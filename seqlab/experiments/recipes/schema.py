@@ -64,7 +64,7 @@ def section_keys(job: Job) -> dict[str, Hints]:
         "evaluation": evaluation,
     }
 
-
+# %% ../../../nbs/experiments/recipes/schema.ipynb #a07ddeff
 def _parts(value: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
     yield keys, value
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()

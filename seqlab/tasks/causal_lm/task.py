@@ -83,11 +83,7 @@ def _model_and_tokenizer(
     """The model and tokenizer to train, the tokens that they gained, and the length of a window."""
     if isinstance(model, PreTrainedConfig):
         _require_decoder_config(model)
-        if loading != Loading():
-            raise InputError(
-                "revision=, dtype=, quantize= and trust_remote_code= are for a pretrained model. "
-                "Leave them out when you give a config."
-            )
+        loading.refuse_with_config()
         loaded, config, stock = None, model, tokenizer_for(model, tokenizer)
     else:
         loaded, stock = load_decoder(model, tokenizer, loading)
@@ -139,10 +135,11 @@ class _Documents(DecoderTask):
 
     _width: int
     _across: bool
-    _boundaries: Boundaries
-    _planner: Planner
+    _seed: int
 
-    def _read(self, splits: Splits) -> None:
+    def _read(self, splits: Splits, added: list[str]) -> None:
+        """Tokenize the corpora, and plan their windows. The tokenizer has gained the tokens in `added`."""
+        self._boundaries = boundaries_of(self.tokenizer)
         train, valid, notes = tokenize_splits(splits, self.tokenizer, AddressBook(), keep_whitespace=True)
         options: dict[str, Any] = {"max_length": self._width, "across": self._across}
         options["vocabulary"] = min(len(self.tokenizer), len(self.model.get_input_embeddings().weight))
@@ -151,6 +148,10 @@ class _Documents(DecoderTask):
         self.report = self._train.report
         self.report.notes += notes
         self.report.valid = self._valid.report if self._valid else None
+        report_added(self.report, self.tokenizer, added)
+        self._choose_packing(not self._across, self._train.lengths, self._width)
+        self._planner = Planner(self._train, max_length=self._width, packed=self._packs)
+        self.report.notes += self._planner.blend_notes()
 
     @cached_property
     def validation_characters(self) -> int | None:  # type: ignore[override]
@@ -168,6 +169,23 @@ class _Documents(DecoderTask):
         if self._valid is None:
             return iter(())
         return Planner(self._valid, max_length=self._width, packed=self._packs).by_corpus(batch_tokens)
+
+    def respond(self, text: str) -> str:
+        """Continue `text`, and return it with the model's words in brackets at the end."""
+        return continue_text(self.current_model, self.tokenizer, text)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "length limits": self.report.limits,
+            "across documents": self._across,
+            "packed": self._packs,
+            "start token": self.tokenizer.convert_ids_to_tokens(self._boundaries.start),
+            "end token": self.tokenizer.convert_ids_to_tokens(self._boundaries.end),
+            "task seed": self._seed,
+            "tokens added": self.report.tokens_added,
+            "training data": [part.digest(weighted=part.weight is not None) for part in self._train.parts],
+            "validation data": self._valid and [part.digest(weighted=False) for part in self._valid.parts],
+        }
 
 # %% ../../../nbs/tasks/causal_lm/task.ipynb #9bc74df8
 class CausalLM(_Documents):
@@ -224,43 +242,16 @@ class CausalLM(_Documents):
         trust_remote_code: bool = False,
     ) -> None:
         require_whole_number("seed", seed, least=0)
-        loading, vocabulary = (
-            Loading(revision, dtype, quantize, trust_remote_code),
-            Vocabulary(extend, subwords, trim),
-        )
+        loading = Loading(revision, dtype, quantize, trust_remote_code)
+        vocabulary = Vocabulary(extend, subwords, trim)
         splits = open_splits(documents, valid, split)
         self.model, self.tokenizer, added, self._width = _model_and_tokenizer(
             model, tokenizer, loading, vocabulary, splits, max_length, seed
         )
         if isinstance(model, PreTrainedConfig):
             self.default_lr = pretraining_lr(self.model)
-        self._across, self._seed, self._boundaries = (
-            bool(across_documents),
-            seed,
-            boundaries_of(self.tokenizer),
-        )
-        self._read(splits)
-        report_added(self.report, self.tokenizer, added)
-        self._choose_packing(not self._across, self._train.lengths, self._width)
-        self._planner = Planner(self._train, max_length=self._width, packed=self._packs)
-        self.report.notes += self._planner.blend_notes()
+        self._across, self._seed = bool(across_documents), seed
+        self._read(splits, added)
         self._store_usage("causal-lm", {"max_length": self._width}, _stopping(self.model, self._boundaries))
         self.report.announce()
         self._defer(model)
-
-    def respond(self, text: str) -> str:
-        """Continue `text`, and return it with the model's words in brackets at the end."""
-        return continue_text(self.current_model, self.tokenizer, text)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "length limits": self.report.limits,
-            "across documents": self._across,
-            "packed": self._packs,
-            "start token": self.tokenizer.convert_ids_to_tokens(self._boundaries.start),
-            "end token": self.tokenizer.convert_ids_to_tokens(self._boundaries.end),
-            "task seed": self._seed,
-            "tokens added": self.report.tokens_added,
-            "training data": [part.digest(weighted=part.weight is not None) for part in self._train.parts],
-            "validation data": self._valid and [part.digest(weighted=False) for part in self._valid.parts],
-        }

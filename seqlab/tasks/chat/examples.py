@@ -88,8 +88,8 @@ def _why_useless(row: Conversation, rule: str) -> str | None:
     return None if any(trained_messages(row.messages, rule)) else "no message bears loss"
 
 # %% ../../../nbs/tasks/chat/examples.ipynb #618052be
-class _Preparation:
-    """Tokenizes a corpus, and gathers what the report will need."""
+class _Screening:
+    """The part of the preparation that finds the messages in the text, or drops the conversation."""
 
     def __init__(
         self, chat: ChatFormat, rule: str, drop_refused: bool, corpus: str, book: AddressBook
@@ -116,6 +116,10 @@ class _Preparation:
             except Unclear as error:
                 self._refuse(row, str(error))
         return None
+
+# %% ../../../nbs/tasks/chat/examples.ipynb #825a7f68
+class _Preparation(_Screening):
+    """Tokenizes a corpus, and gathers what the report will need."""
 
     def _tagged(self, rows: Sequence[Conversation], first: int) -> list[NDArray[np.int32]]:
         found = [(number, row, each) for number, row in enumerate(rows, first) if (each := self._locate(row))]
@@ -181,6 +185,19 @@ def _key(conversations: Dataset, chat: ChatFormat, *options: Any) -> str:
     return digest.hexdigest()
 
 # %% ../../../nbs/tasks/chat/examples.ipynb #171e3b1d
+def _dropped(conversations: Dataset, numbers: Ints, reason: str) -> Iterator[DroppedRow]:
+    for stored in stored_rows(conversations.select(numbers)) if len(numbers) else ():
+        yield from (DroppedRow(row.line, reason, _shown(row, 60)) for row in map(unstored, stored))
+
+
+def _notes(remarks: dict[str, list[int]], book: AddressBook) -> list[str]:
+    return [
+        f"In {counted(rows, 'conversation')}, {remark} "
+        f"(first, {address_text(book.address(line), folders=False)})."
+        for remark, (rows, line) in remarks.items()
+    ]
+
+# %% ../../../nbs/tasks/chat/examples.ipynb #85bb1c3f
 class ChatExamples:
     """The examples of one corpus. `corpus` is "training" or "validation", for messages.
 
@@ -213,15 +230,11 @@ class ChatExamples:
         fits = whole <= max_length if too_long == "drop" else first_label < max_length
         reason = "longer than max_length" if too_long == "drop" else "no answer within max_length"
         dropped = [DroppedRow(book.address(line), *rest) for line, *rest in facts["dropped"]]
-        for stored in stored_rows(conversations.select(numbers[~fits])) if not fits.all() else ():
-            dropped += [DroppedRow(row.line, reason, _shown(row, 60)) for row in map(unstored, stored)]
+        dropped += _dropped(conversations, numbers[~fits], reason)
 
         self._stored, self._pad = np.flatnonzero(fits), chat.pad
-        self.numbers, self.lines, self.lengths = (
-            numbers[fits],
-            lines[fits],
-            np.minimum(whole[fits], max_length),
-        )
+        self.numbers, self.lines = numbers[fits], lines[fits]
+        self.lengths = np.minimum(whole[fits], max_length)
         lost = whole[fits] - self.lengths
         cuts = zip(self.lines[lost > 0].tolist(), lost[lost > 0].tolist(), strict=True)
         self.report = Report(
@@ -230,11 +243,7 @@ class ChatExamples:
             truncated_rows=[TruncatedRow(book.address(line), "text", tokens) for line, tokens in cuts],
             lengths={"text": whole},
             limits={"text": max_length},
-            notes=[
-                f"In {counted(rows, 'conversation')}, {remark} "
-                f"(first, {address_text(book.address(line), folders=False)})."
-                for remark, (rows, line) in facts["remarks"].items()
-            ],
+            notes=_notes(facts["remarks"], book),
         )
         if not self.report.kept:
             raise InputError(

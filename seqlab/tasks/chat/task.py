@@ -24,6 +24,7 @@ from ...corpora.conversations import as_conversations, read_conversations
 from ...corpora.sources import Source
 from ...errors import InputError, require_whole_number, unknown_name
 from ...inference.chat_format import ChatFormat
+from ...inference.decoding import drop_decoding_of_other_jobs
 from ...inference.generate import settings_for
 from ...inference.inputs import length_limit, position_limit
 from ...inference.responder import generate_replies, reply_to
@@ -58,6 +59,11 @@ def _with_template(
         )
     tokenizer = with_template(stock, template, model)
     return tokenizer, tokenizer.convert_ids_to_tokens(list(range(len(stock), len(tokenizer))))
+
+
+def _template_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The template's special tokens. A base model may have them, and never have been trained on them."""
+    return [index for token, index in tokenizer.get_added_vocab().items() if token in tokenizer.chat_template]
 
 
 def _message_texts(corpus: Dataset | None) -> Iterator[str]:
@@ -135,6 +141,7 @@ class _Conversations(DecoderTask):
             options = trained.get("template_options")
         tokenizer, added = _with_template(self.model, stock, template)
         self._chat = ChatFormat(self.model, tokenizer, options or {})
+        drop_decoding_of_other_jobs(self.model, "chat")
         settings_for(self.model, self._chat, self._generation)  # refuses a wrong option early
         return added
 
@@ -219,11 +226,43 @@ class _Replies(_Conversations):
         self.activate()
         return reply_to(self.current_model, self._chat, [text], {})[0]
 
-# %% ../../../nbs/tasks/chat/task.ipynb #6909c62e
+# %% ../../../nbs/tasks/chat/task.ipynb #d2597e5a
 _HIGHEST_LR = 1e-4  # small models have large weights, and would get a learning rate at which they forget
 
 
-class Chat(_Replies):
+class _Stored(_Replies):
+    """The part of the task that says what the model and the run store."""
+
+    def _store_format(self) -> None:
+        self.report.notes += _template_notes(self._chat)
+        settings = settings_for(self.model, self._chat, self._generation)
+        settings._from_model_config = False  # or transformers would take the stops from the config again
+        self._store_usage(
+            "chat", {"template_options": self._chat.options, "max_length": self._width}, settings
+        )
+
+    @cached_property
+    def default_lr(self) -> float:  # type: ignore[override]
+        """It depends on the size of the weights, which are read only when a run needs this."""
+        return min(_HIGHEST_LR, default_lr(self.current_model))
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "length limits": self.report.limits,
+            "loss": self._loss,
+            "template options": self._chat.options,
+            "too long": self._too_long,
+            "packed": self._packs,
+            "tokens added": self.report.tokens_added,
+            "training data": self._train.digest(),
+            "validation data": self._valid and self._valid.digest(),
+            "scored rows": self.scored_rows,
+            **({} if self._is_older_run or not self._valid else {"scored answers": "all"}),
+            "generation": self._generation,
+        }
+
+# %% ../../../nbs/tasks/chat/task.ipynb #6909c62e
+class Chat(_Stored):
     """Instruction tuning: a decoder-only model learns to give the answers in conversations.
 
     For a model that seqlab has trained, the template, its options and `max_length` default to those of
@@ -300,39 +339,12 @@ class Chat(_Replies):
         added = self._set_format(stock, template, template_options, max_length)
         self.model, self._chat, learned = _fit_vocabulary(vocabulary, self.model, self._chat, train, held_out)
         self.tokenizer = self._chat.tokenizer
-        if template:  # a base model may have a template's tokens, and never have been trained on them
-            special = self.tokenizer.get_added_vocab().items()
-            self.untrained_ids = [index for token, index in special if token in self.tokenizer.chat_template]
+        self.untrained_ids = _template_ids(self.tokenizer) if template else ()
 
         self._read(train, held_out, drop_refused=drop_refused, cache=cache)
         report_added(self.report, self.tokenizer, added + learned)
         self._choose_packing(pack, self._train.lengths, self._width)
         self._choose_samples(held_out, scored_rows, best_by)
-        self.report.notes += _template_notes(self._chat)
-        settings = settings_for(self.model, self._chat, self._generation)
-        settings._from_model_config = False  # or transformers would take the stops from the config again
-        self._store_usage(
-            "chat", {"template_options": self._chat.options, "max_length": self._width}, settings
-        )
+        self._store_format()
         self.report.announce()
         self._defer(model)
-
-    @cached_property
-    def default_lr(self) -> float:  # type: ignore[override]
-        """It depends on the size of the weights, which are read only when a run needs this."""
-        return min(_HIGHEST_LR, default_lr(self.current_model))
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "length limits": self.report.limits,
-            "loss": self._loss,
-            "template options": self._chat.options,
-            "too long": self._too_long,
-            "packed": self._packs,
-            "tokens added": self.report.tokens_added,
-            "training data": self._train.digest(),
-            "validation data": self._valid and self._valid.digest(),
-            "scored rows": self.scored_rows,
-            **({} if self._is_older_run or not self._valid else {"scored answers": "all"}),
-            "generation": self._generation,
-        }

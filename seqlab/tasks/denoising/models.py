@@ -112,7 +112,7 @@ def length_limits(config: PreTrainedConfig, max_length: int | None, max_target_l
         target = checked("target", "max_target_length", max_target_length)
     return Limits(source, target, most["target"])
 
-
+# %% ../../../nbs/tasks/denoising/models.ipynb #263235d6
 def _longest_suffix(limits: Limits, frame: Frame) -> int:
     asked = limits.target != limits.positions
     return max(1, min(limits.target or _LONGEST, _LONGEST if asked else limits.source) - frame.size)

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...arrays import Ints
 from ...batching.batch import Batch, Side
@@ -186,8 +186,81 @@ class _Views(_Batches):
         other._measure_noise(fits)
         return other
 
+# %% ../../../nbs/tasks/denoising/task.ipynb #5077ded1
+def _splits(documents: Any, valid: Any, split: str | None) -> Splits:
+    splits = open_splits(documents, valid, split)
+    if any((each.passes, each.epochs) != (1, None) for each in splits.train):
+        raise InputError(
+            'Denoising takes its weights as a blend, as in [3, "wiki", 1, "news"], not from a Corpus.'
+        )
+    return splits
+
+
+def _open(
+    model: ModelSource | PreTrainedConfig, tokenizer: TokenizerSource | None, loading: Loading
+) -> tuple[PreTrainedModel | None, PreTrainedConfig, PreTrainedTokenizerBase]:
+    """The model if it is pretrained, its config, and its tokenizer."""
+    if isinstance(model, PreTrainedConfig):
+        require_encoder_decoder_config(model)
+        loading.refuse_with_config()
+        return None, model, tokenizer_for(model, tokenizer)
+    loaded, own = load_encoder_decoder(model, tokenizer, loading)
+    check_model(loaded, own)
+    return loaded, loaded.config, own
+
+# %% ../../../nbs/tasks/denoising/task.ipynb #f79e6207
+class _Setup(_Views):
+    """The part of the task that prepares the model, and describes the result."""
+
+    _objective: str
+    _seed: int
+
+    def _build(
+        self, loaded: PreTrainedModel | None, config: PreTrainedConfig, splits: Splits, vocabulary: Vocabulary
+    ) -> None:
+        fits = fit_mixture(self.denoisers, self._limits, text_frame(self.tokenizer))
+        markers = marker_names(self.denoisers, fits)
+        if not splits.is_text:
+            vocabulary = vocabulary.for_tokenized()
+        loaded, self.tokenizer, added = vocabulary.fit(
+            loaded, self.tokenizer, splits.train_texts, splits.valid_texts
+        )
+        size = len(self.tokenizer)
+        self._read(splits)
+        self.tokenizer = with_markers(self.tokenizer, markers, loaded)
+        self.model = new_model(config, self.tokenizer, self._seed) if loaded is None else loaded
+        self.default_lr = pretraining_lr(self.model) if loaded is None else None
+        freeze_unsaved(self.model)
+
+        added += self.tokenizer.convert_ids_to_tokens(list(range(size, len(self.tokenizer))))
+        report_added(self.report, self.tokenizer, added)
+        self._measure_noise(fits)
+        self.report.notes += self._train.blend_notes(self._corruption) + list(self._suffix_notes())
+        row_tokens = sum(int(lengths.mean()) for lengths in self.report.lengths.values())
+        self.default_batch_tokens = default_batch_tokens(
+            self._train.tokens, max(1, self._train.tokens // row_tokens)
+        )
+
+    def respond(self, text: str) -> str:
+        """Return `text` with the model's words in each gap, written `___`. Without gaps, continue it."""
+        return fill_gaps(self.current_model, self.tokenizer, self._corruption, text, self.report.limits)
+
+    def describe(self) -> dict[str, Any]:
+        uses_bytes = has_byte_sentinels(self.tokenizer) and not self._named_sentinels
+        return {
+            **({"sentinels": "the last bytes"} if uses_bytes else {}),
+            "objective": self._objective,
+            "denoisers": [asdict(each) for each in self.denoisers],
+            "length limits": self.report.limits,
+            "across documents": self._across,
+            "task seed": self._seed,
+            "tokens added": self.report.tokens_added,
+            "training data": self._train.digest(),
+            "validation data": self._valid and self._valid.digest(),
+        }
+
 # %% ../../../nbs/tasks/denoising/task.ipynb #a093e271
-class Denoising(_Views):
+class Denoising(_Setup):
     """Pretraining of an encoder-decoder with T5's span corruption, prefix-LM or UL2.
 
     Args:
@@ -263,59 +336,9 @@ class Denoising(_Views):
             objective, denoisers, {name: value for name, value in options.items() if value is not None}
         )
         self._objective, self._across, self._seed = objective, bool(across_documents), seed
-        splits = open_splits(documents, valid, split)
-        if any((each.passes, each.epochs) != (1, None) for each in splits.train):
-            raise InputError(
-                'Denoising takes its weights as a blend, as in [3, "wiki", 1, "news"], not from a Corpus.'
-            )
-        if isinstance(model, PreTrainedConfig):
-            require_encoder_decoder_config(model)
-            loaded, config, self.tokenizer = None, model, tokenizer_for(model, tokenizer)
-        else:
-            loaded, self.tokenizer = load_encoder_decoder(model, tokenizer, loading)
-            config = loaded.config
-            check_model(loaded, self.tokenizer)
+        splits = _splits(documents, valid, split)
+        loaded, config, self.tokenizer = _open(model, tokenizer, loading)
         self._limits = length_limits(config, max_length, max_target_length)
-        fits = fit_mixture(self.denoisers, self._limits, text_frame(self.tokenizer))
-        markers, vocabulary = marker_names(self.denoisers, fits), Vocabulary(extend, subwords, trim)
-
-        if not splits.is_text:
-            vocabulary = vocabulary.for_tokenized()
-        loaded, self.tokenizer, added = vocabulary.fit(
-            loaded, self.tokenizer, splits.train_texts, splits.valid_texts
-        )
-        size = len(self.tokenizer)
-        self._read(splits)
-        self.tokenizer = with_markers(self.tokenizer, markers, loaded)
-        self.model = new_model(config, self.tokenizer, seed) if loaded is None else loaded
-        self.default_lr = pretraining_lr(self.model) if loaded is None else None
-        freeze_unsaved(self.model)
-
-        added += self.tokenizer.convert_ids_to_tokens(list(range(size, len(self.tokenizer))))
-        report_added(self.report, self.tokenizer, added)
-        self._measure_noise(fits)
-        self.report.notes += self._train.blend_notes(self._corruption) + list(self._suffix_notes())
-        row_tokens = sum(int(lengths.mean()) for lengths in self.report.lengths.values())
-        self.default_batch_tokens = default_batch_tokens(
-            self._train.tokens, max(1, self._train.tokens // row_tokens)
-        )
+        self._build(loaded, config, splits, Vocabulary(extend, subwords, trim))
         self.report.announce()
         self._defer(model)
-
-    def respond(self, text: str) -> str:
-        """Return `text` with the model's words in each gap, written `___`. Without gaps, continue it."""
-        return fill_gaps(self.current_model, self.tokenizer, self._corruption, text, self.report.limits)
-
-    def describe(self) -> dict[str, Any]:
-        uses_bytes = has_byte_sentinels(self.tokenizer) and not self._named_sentinels
-        return {
-            **({"sentinels": "the last bytes"} if uses_bytes else {}),
-            "objective": self._objective,
-            "denoisers": [asdict(each) for each in self.denoisers],
-            "length limits": self.report.limits,
-            "across documents": self._across,
-            "task seed": self._seed,
-            "tokens added": self.report.tokens_added,
-            "training data": self._train.digest(),
-            "validation data": self._valid and self._valid.digest(),
-        }

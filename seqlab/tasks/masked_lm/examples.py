@@ -23,7 +23,7 @@ from ...display.progress_bars import progress_bar
 from ...errors import InputError
 from ...notices import counted
 from ...objectives.next_sentence import sentence_pairs, too_few_true_pairs
-from ...objectives.passages import EncoderTokens, Passages, single_passages
+from ...objectives.passages import Documents, EncoderTokens, Passages, single_passages
 from ...shards.layout import ShardFolder
 from ...shards.reading import Decoder
 from ...shards.stream import ShardStream, length_counts
@@ -34,6 +34,20 @@ from ...training.report import DroppedRow, Report
 Fix: TypeAlias = Callable[[Passages, int], Passages]  # draws masks to keep, from a seed
 
 
+def _notes(
+    documents: Documents, rows: Passages, max_length: int, unknown: int | None, pairs: bool
+) -> Iterator[str]:
+    lengths = np.diff(documents.offsets)
+    if long := int((lengths > max_length - 2 - pairs).sum()):
+        yield f"Split {counted(long, 'long document')}, which makes {len(rows):,} examples in all."
+    if unread := np.count_nonzero(documents.ids == unknown):
+        yield f"Unknown tokens: {unread:,}. sl.coverage lists the characters that cause them."
+    if pairs and len(lengths) == 1:
+        yield "There is only one document, so random sentences come from it too."
+    if pairs and (remark := too_few_true_pairs(int(rows.is_random.sum()), len(rows))):
+        yield remark
+
+# %% ../../../nbs/tasks/masked_lm/examples.ipynb #c017a641
 class DocumentExamples:
     """The examples of a corpus of text."""
 
@@ -64,18 +78,7 @@ class DocumentExamples:
         self._rows = fix(rows, 0) if fix else None if pairs else rows
         self.report.lengths, self.mean_length = {"text": rows.lengths}, float(rows.lengths.mean())
         self.rows = len(rows)
-        if long := int((np.diff(self._documents.offsets) > max_length - 2 - pairs).sum()):
-            self.report.notes.append(
-                f"Split {counted(long, 'long document')}, which makes {len(rows):,} examples in all."
-            )
-        if unread := np.count_nonzero(self._documents.ids == tokenizer.unk_token_id):
-            self.report.notes.append(
-                f"Unknown tokens: {unread:,}. sl.coverage lists the characters that cause them."
-            )
-        if pairs and self.report.kept == 1:
-            self.report.notes.append("There is only one document, so random sentences come from it too.")
-        if pairs and (remark := too_few_true_pairs(int(rows.is_random.sum()), len(rows))):
-            self.report.notes.append(remark)
+        self.report.notes += _notes(self._documents, rows, max_length, tokenizer.unk_token_id, pairs)
 
     def _drop(self, document: Document, reason: str) -> None:
         self.report.dropped_rows.append(

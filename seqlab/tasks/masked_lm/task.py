@@ -93,14 +93,10 @@ def _uses_next_sentence(
 _DEFAULT_LENGTH = 512
 
 
-class _Corpora(LazyTask):
-    """The part of the task that loads the model, and reads the corpora."""
+class _Encoder(LazyTask):
+    """The part of the task that loads the model."""
 
-    _masking: Masking
-    _tokens: EncoderTokens
-    _book: AddressBook
     _next_sentence: bool
-    _static: bool
     _seed: int
 
     def _load(
@@ -134,6 +130,16 @@ class _Corpora(LazyTask):
             self.model, self.tokenizer, added = vocabulary.fit(self.model, self.tokenizer, *texts)
         return added
 
+# %% ../../../nbs/tasks/masked_lm/task.ipynb #fa6c8656
+class _Corpora(_Encoder):
+    """The part of the task that reads the corpora."""
+
+    _masking: Masking
+    _tokens: EncoderTokens
+    _static: bool
+    _train: DocumentExamples | ShardExamples
+    _valid: DocumentExamples | ShardExamples | None
+
     def _fix(self, seed: int, rows: Passages, part: int) -> Passages:
         return self._masking.fix(rows, self._tokens, np.random.default_rng([seed, part, 2]))
 
@@ -158,6 +164,21 @@ class _Corpora(LazyTask):
         if shards.has_pairs and not self._next_sentence:
             self.report.notes.append("The shards hold pairs, but next-sentence prediction is not trained.")
 
+    def _read(self, corpora: list[Dataset | ShardFolder], max_length: int | None, added: list[str]) -> None:
+        """Prepare the training corpus and any validation corpus, and fill in the report."""
+        self._book = AddressBook()
+        self._train = self._rows(corpora[0], max_length, self._seed if self._static else None)
+        self.report, self._valid = self._train.report, None
+        if len(corpora) > 1:
+            is_text = not isinstance(corpora[1], ShardFolder)
+            self._valid = self._rows(corpora[1], self.report.limits["text"] if is_text else max_length, 0)
+            self.report.valid = self._valid.report
+        report_added(self.report, self.tokenizer, added)
+        if isinstance(corpora[0], ShardFolder):
+            self._check_shards(corpora[0])
+        rows = self._train.rows
+        self.default_batch_tokens = default_batch_tokens(int(rows * self._train.mean_length), rows)
+
 # %% ../../../nbs/tasks/masked_lm/task.ipynb #28d3bb86
 _NEXT = "next_sentence_label"
 
@@ -165,8 +186,6 @@ _NEXT = "next_sentence_label"
 class _Batches(_Corpora):
     """The part of the task that gives masked batches and their losses."""
 
-    _train: DocumentExamples | ShardExamples
-    _valid: DocumentExamples | ShardExamples | None
     _has_segments: bool
 
     def _batch(self, passages: Passages, random: np.random.Generator) -> Batch:
@@ -210,6 +229,18 @@ class _Batches(_Corpora):
         labels = side.arrays["labels"]
         cases = [~side.real, labels == NO_LOSS, side.ids == self._tokens.mask, side.ids == labels]
         return {"text": np.select(cases, ["padding", "prompt", "masked", "kept"], "replaced")}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "length limits": self.report.limits,
+            "masking": asdict(self._masking),
+            "static masks": self._static,
+            "next sentence": self._next_sentence,
+            "task seed": self._seed,
+            "tokens added": self.report.tokens_added,
+            "training data": self._train.digest(),
+            "validation data": self._valid and self._valid.digest(),
+        }
 
 # %% ../../../nbs/tasks/masked_lm/task.ipynb #c2f53914
 _GUESSES = 5
@@ -320,7 +351,8 @@ class MaskedLM(_Guesses):
         self._static, self._seed = static_masks, seed
         corpora = [_as_corpus(source) for source in ([documents] if valid is None else [documents, valid])]
         shards = [each for each in corpora if isinstance(each, ShardFolder)]
-        config = encoder_config(model, loading)
+        if (config := encoder_config(model, loading)) is model:
+            loading.refuse_with_config(but=("revision", "trust_remote_code"))  # which apply to its tokenizer
         self._next_sentence = _uses_next_sentence(next_sentence, model, config, shards)
         if max_length is not None:
             require_whole_number("max_length", max_length, least=5 if self._next_sentence else 3)
@@ -335,31 +367,8 @@ class MaskedLM(_Guesses):
         has_pairs = self._next_sentence or any(each.has_pairs for each in shards)
         self._has_segments = has_pairs and getattr(config, "type_vocab_size", 1) > 1
 
-        self._book = AddressBook()
-        self._train = self._rows(corpora[0], max_length, seed if static_masks else None)
-        self.report, self._valid = self._train.report, None
-        if valid is not None:
-            is_text = not isinstance(corpora[1], ShardFolder)
-            self._valid = self._rows(corpora[1], self.report.limits["text"] if is_text else max_length, 0)
-            self.report.valid = self._valid.report
-        report_added(self.report, self.tokenizer, added)
-        if isinstance(corpora[0], ShardFolder):
-            self._check_shards(corpora[0])
-        elif extend and shards:
+        self._read(corpora, max_length, added)
+        if extend and shards and shards[0] is not corpora[0]:
             self.report.notes.append("The tokenizer is not extended, as the validation shards are tokenized.")
-        rows = self._train.rows
-        self.default_batch_tokens = default_batch_tokens(int(rows * self._train.mean_length), rows)
         self.report.announce()
         self._defer(model)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "length limits": self.report.limits,
-            "masking": asdict(self._masking),
-            "static masks": self._static,
-            "next sentence": self._next_sentence,
-            "task seed": self._seed,
-            "tokens added": self.report.tokens_added,
-            "training data": self._train.digest(),
-            "validation data": self._valid and self._valid.digest(),
-        }
