@@ -409,3 +409,10 @@ def test_it_takes_the_parts_that_split_gives(build):
     parts = sl.split(sl.read_documents([f"{number} {PAIRS[0][0]}" for number in range(20)]), valid=3)
     report = build(parts).report
     assert (report.read, report.valid.read) == (len(parts["train"]), 3)
+
+
+@pytest.mark.parametrize("option", [{"dtype": "bfloat16"}, {"quantize": "4bit"}])
+@pytest.mark.parametrize(("job", "config"), [(sl.Denoising, hf.T5Config), (sl.MaskedLM, hf.BertConfig)])
+def test_a_config_refuses_the_options_for_loading(tiny_folder, job, config, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}= is for a pretrained model"):
+        job(config(), TEXTS, tokenizer=tiny_folder("t5"), **option)

@@ -1,5 +1,6 @@
 """Translation and summarisation with decoder-only models."""
 
+import json
 import re
 from functools import cache
 
@@ -13,6 +14,7 @@ from tiny_chat import CHATML, tiny_model, tiny_tokenizer
 from tiny_families import DECODERS, save_family
 
 import seqlab as sl
+from seqlab.cli.main import main
 from seqlab.errors import InputError
 from seqlab.inference.prompts import language_name
 from seqlab.models.families import FAMILIES
@@ -340,3 +342,21 @@ def test_languages_are_named_in_words(said):
         "Bekwel",
     ]
     assert not said() and language_name("qzz") == "qzz" and "not a known language code" in said()
+
+
+def test_evaluate_reads_shots_from_a_file(trained, tmp_path, capsys):
+    for name, pairs in (("test.tsv", PAIRS), ("shots.tsv", PAIRS[:2])):
+        (tmp_path / name).write_text("".join(f"{a}\t{b}\n" for a, b in [("en", "yo"), *pairs]), "utf-8")
+    run, files = trained("chat"), [str(tmp_path / "test.tsv"), "--shots", str(tmp_path / "shots.tsv")]
+    assert main(["evaluate", str(run.folder), *files, "--json"]) == 0
+    scores = json.loads(capsys.readouterr().out)["scores"]
+    assert scores == pytest.approx(dict(sl.evaluate(run, PAIRS, shots=PAIRS[:2]).scores))
+    assert scores["bits_per_character"] != sl.evaluate(run, PAIRS).scores["bits_per_character"]
+
+
+@pytest.mark.parametrize("job", [sl.Chat, sl.Summarization])
+def test_another_job_does_not_inherit_a_translator_s_decoding(job, tmp_path):
+    task = build(generation={"max_length_ratio": 1.0, "mbr": 2})
+    folder = sl.train(task, tmp_path, steps=1, precision="fp32").model_dir
+    assert sl.Translation(folder, PAIRS, **LANGUAGES).model.generation_config.max_length_ratio == 1
+    assert vars(job(folder, PAIRS).model.generation_config).keys().isdisjoint(["max_length_ratio", "mbr"])

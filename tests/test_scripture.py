@@ -262,7 +262,7 @@ class TestDrafts:
         assert english.places[:3] == ["MAT \\h", "MAT \\s before 1:1", "MAT 1:1"] and english.asides == 4
         assert "MAT 1:3-4" in swahili.places
 
-    def test_the_command_writes_a_book(self, books, tiny_folder, tmp_path):
+    def test_the_command_writes_a_book(self, books, tiny_folder, tmp_path, said):
         model, options = (
             str(tiny_folder("t5")),
             ["--src-lang", "en", "--tgt-lang", "de", "--max-new-tokens", "4"],
@@ -271,6 +271,7 @@ class TestDrafts:
             main(["translate", model, str(books[0]), "--output", str(tmp_path / "draft.SFM"), *options]) == 0
         )
         assert markers(text := (tmp_path / "draft.SFM").read_text("utf-8")) == markers(ENGLISH)
+        assert "texts (MAT \\h, " in said() and "(number" not in said()
         expected = sl.Translator(model, src_lang="en", tgt_lang="de").translate(
             [PAIRS[0][0]], max_new_tokens=4
         )
