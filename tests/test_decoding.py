@@ -12,7 +12,7 @@ from tiny_tasks import translation
 import seqlab as sl
 from seqlab.errors import InputError
 from seqlab.inference.mbr import by_agreement
-from seqlab.inference.tuning import chosen_settings, search_decoding
+from seqlab.inference.tuning import best_trial, search_decoding
 
 SOURCES = [source for source, _ in PAIRS]
 
@@ -40,7 +40,7 @@ def test_the_saved_model_scores_what_the_chosen_decoding_scored(tuned):
     assert hf.GenerationConfig.from_pretrained(tuned.model_dir).max_length_ratio == chosen["max_length_ratio"]
     assert "Only seqlab uses these options" in (tuned.model_dir / "README.md").read_text("utf-8")
     for trial in trials:
-        options = {"no_repeat_ngram_size": None, "mbr": 0} | trial["options"]
+        options = {"no_repeat_ngram_size": None} | trial["options"]
         assert sl.evaluate(tuned, PAIRS, **options).scores["chrf"] == pytest.approx(trial["chrf"])
 
 
@@ -69,13 +69,20 @@ def test_the_length_limit_follows_each_source(tiny_folder, options):
 def test_a_setting_that_loops_loses_to_one_that_does_not():
     def score(options):
         guarded = options.get("no_repeat_ngram_size") == 3
-        return 20 - 3 * guarded + options.get("length_penalty", 0) + 5 * ("mbr" in options), 0.2 * (
-            not guarded
-        )
+        return 20 - 3 * guarded + options.get("length_penalty", 0), 0.2 * (not guarded)
 
-    best, stored = chosen_settings(search_decoding(score))
-    assert best.options == {"no_repeat_ngram_size": 3, "mbr": 32}
-    assert stored == {"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3, "mbr": 32}
+    expected = {"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3}
+    assert best_trial(search_decoding(score)).options == expected
+
+
+def test_beams_that_loop_are_tried_with_a_guard_that_greedy_search_did_not_need():
+    def score(options):
+        loops = options["num_beams"] > 1 and "no_repeat_ngram_size" not in options
+        return 20 + options.get("length_penalty", 0), 0.1 * loops
+
+    trials = search_decoding(score)
+    assert best_trial(trials) == ({"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3}, 22, 0)
+    assert len(trials) == 4
 
 
 @pytest.mark.parametrize(

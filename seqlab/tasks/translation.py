@@ -21,7 +21,7 @@ from ..corpora.weighted import Corpus
 from ..errors import InputError, require_number
 from ..inference.decoding import store_generation, undo_untrained_generation, use_greedy_search
 from ..inference.loading import load_generating_model
-from ..inference.tuning import chosen_settings, length_ratio, search_decoding
+from ..inference.tuning import best_trial, length_ratio, search_decoding
 from ..metrics.measures import OwnMetric
 from ..models.loading import Loading, ModelSource, TokenizerSource
 from ..models.precision import Dtype
@@ -131,10 +131,8 @@ class _Decoding(_Directions):
         trials = search_decoding(
             lambda options: chrf_and_looping(self._outputs(sample, options), self._names(sample))
         )
-        best, settings = chosen_settings(trials)
-        store_generation(self.current_model, {name: each for name, each in settings.items() if name != "mbr"})
-        if "mbr" in settings:
-            self.current_model.generation_config.mbr = settings["mbr"]
+        best = best_trial(trials)
+        store_generation(self.current_model, best.options)
         ratio = {"max_length_ratio": self._asked_generation["max_length_ratio"]}
         return best.options | ratio | {"chrf": best.chrf, "trials": [trial._asdict() for trial in trials]}
 
