@@ -140,10 +140,7 @@ def require_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
     catch_up_embeddings(model, tokenizer)
     rows = model.get_input_embeddings().num_embeddings
     # bart-large-cnn has no embedding for its last token, the mask, nor has Gemma 3 1B for its image token.
-    is_spare = tokenizer.convert_ids_to_tokens(len(tokenizer) - 1) in (
-        tokenizer.mask_token,
-        "<image_soft_token>",
-    )
+    is_spare = rows in (tokenizer.mask_token_id, tokenizer.get_added_vocab().get("<image_soft_token>"))
     if len(tokenizer) - is_spare > rows:
         raise InputError(
             f"The tokenizer has {len(tokenizer)} tokens and the model only {rows} embeddings. "
