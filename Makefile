@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # Setup compiles nothing, which saves minutes. The modules that are used must then be kept once compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test other-checks lint exports notebooks pytest faults export docs bench bench-quick test-gpu test-colab wheel screenshots
+.PHONY: setup demo test other-checks lint exports notebooks run-notebooks pytest faults export docs bench bench-quick test-gpu test-colab wheel screenshots
 
 setup: $(VENV)/.installed
 
@@ -51,7 +51,11 @@ exports: setup
 SKIPPED := $(if $(SEQLAB_DATA),,$(shell grep --files-with-matches SEQLAB_DATA nbs/tutorials/*.ipynb))
 
 # nbdev_test passes when it finds no notebook, and shares state between notebooks under one worker.
+# Its workers exit without removing their temporary folders, in which the tutorials leave gigabytes.
 notebooks: setup
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && TMPDIR=$$scratch $(MAKE) run-notebooks
+
+run-notebooks:
 	test -n "$$(find nbs -name '*.ipynb')"
 	SEQLAB_QUICK=1 SEQLAB_DATA=$(SEQLAB_DATA) OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2 $(if $(SKIPPED),--skip_folder_re '^([_.]|tutorials$$)')
 	for notebook in $(if $(SKIPPED),$(filter-out $(SKIPPED),$(wildcard nbs/tutorials/*.ipynb))); do \

@@ -22,7 +22,8 @@ def test_the_example_runs_and_its_widgets_open(tmp_path, monkeypatch, capsys):
     (example,), (shown,) = blocks("python"), blocks("text")
     assert "steps=150" in example
     names = {}
-    exec(example.replace("steps=150", "steps=2"), names)  # `make demo` trains for the whole length
+    short = example.replace("steps=150", "steps=2").replace("valid=dev", "valid=dev, scored_rows=4")
+    exec(short, names)  # `make demo` trains and validates for the whole length
     printed = "".join(capsys.readouterr())
     before_training = [line for line in shown.split("Run finished")[0].splitlines() if line != "..."]
     assert before_training and [line for line in before_training if line not in printed] == []
