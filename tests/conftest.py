@@ -19,7 +19,6 @@ if not os.environ.get("SEQLAB_TEST_GPU"):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all that the imports made
-    gc.set_threshold(20_000)  # from 700, at which collecting takes a twentieth of the time
 
 
 @pytest.fixture
