@@ -53,7 +53,8 @@ SKIPPED := $(if $(SEQLAB_DATA),,$(shell grep --files-with-matches SEQLAB_DATA nb
 # nbdev_test passes when it finds no notebook, and shares state between notebooks under one worker.
 # Its workers exit without removing their temporary folders, in which the tutorials leave gigabytes.
 notebooks: setup
-	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && TMPDIR=$$scratch $(MAKE) run-notebooks
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && trap 'exit 130' INT TERM HUP && \
+		TMPDIR=$$scratch $(MAKE) run-notebooks
 
 run-notebooks:
 	test -n "$$(find nbs -name '*.ipynb')"

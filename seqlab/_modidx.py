@@ -4720,6 +4720,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'seqlab/tasks/translation.py'),
                                           'seqlab.tasks.translation._Setup._open': ( 'tasks/translation.html#_setup._open',
                                                                                      'seqlab/tasks/translation.py'),
+                                          'seqlab.tasks.translation._Setup._reset_generation': ( 'tasks/translation.html#_setup._reset_generation',
+                                                                                                 'seqlab/tasks/translation.py'),
                                           'seqlab.tasks.translation._check_temperature': ( 'tasks/translation.html#_check_temperature',
                                                                                            'seqlab/tasks/translation.py')},
             'seqlab.tasks.vocabulary': { 'seqlab.tasks.vocabulary.Vocabulary': ( 'tasks/vocabulary.html#vocabulary',

@@ -140,7 +140,7 @@ def test_training_holds_out_a_book_for_validation(tiny_folder, tmp_path):
 
 def test_a_translator_keeps_the_decoding_flags_of_its_training(training, tmp_path, capsys):
     assert seqlab(*training, "--generation", "auto", "--num-beams", 2) == 2
-    assert "Leave out the other flags" in capsys.readouterr().err
+    assert "Leave out --num-beams" in capsys.readouterr().err
     assert seqlab(*training, "--steps", 1, "--num-beams", 2, "--max-new-tokens", 7) == 0
     settings = sl.Translator(tmp_path / "run").generator({}).settings
     assert (settings.num_beams, settings.max_length) == (2, 8)

@@ -42,7 +42,8 @@ def _rows(language: str, runs: Mapping[str, Figures], against: str | None) -> It
         chrf, baseline, test = _chrf(figures), against or RECIPES[name].builds_on, ["", ""]
         if baseline in runs and baseline != name:
             other = _chrf(runs[baseline])
-            test = [f"{chrf.score() - other.score():+.1f}", f"{paired_p_value(other, chrf):.3f}"]
+            p = paired_p_value(other, chrf)
+            test = [f"{chrf.score() - other.score():+.1f}", "< 0.001" if p < 0.001 else f"{p:.3f}"]
         low, high = chrf.interval(seed=0)
         row = [LANGUAGES[language], RECIPES[name].label, str(figures["updates"]), f"{figures['bits']:.3f}"]
         yield [*row, f"{chrf.score():.1f} ({low:.1f} to {high:.1f})", *test, f"{figures['loops']:.0%}"]

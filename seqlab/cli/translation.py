@@ -68,8 +68,10 @@ def _translation(arguments: Namespace) -> Any:
     if decoding := given(arguments, "num_beams", "max_new_tokens"):
         if "generation" in arguments:
             raise InputError(
-                "--generation auto chooses the beams and the length limit. Leave out the other flags."
+                "--generation auto chooses the decoding. Leave out --num-beams and --max-new-tokens."
             )
+        if options.get("subwords") == "auto" and valid is not None:
+            notify("The decoding is not chosen automatically, as you gave --num-beams or --max-new-tokens.")
         options["generation"] = decoding
     related = dict(getattr(arguments, "related", ()))
     return sl.Translation(

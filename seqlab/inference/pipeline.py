@@ -141,7 +141,7 @@ class Pipeline:
         return Generator(self.model, self.reader.format, rest, batch_size=options.get("batch_size"))
 
     def stream(
-        self, texts: Iterable[str], total: int | None = None, places: Sequence[str] = (), /, **options: Any
+        self, texts: Iterable[str], total: int | None = None, places: Sequence[str] = (), **options: Any
     ) -> Iterator[list[FlaggedText]]:
         """The outputs for `texts` with their flags, a chunk at a time. `total` is for the progress bar.
 

@@ -168,10 +168,12 @@ class _Setup(_Decoding):
             raise InputError("seed= is for the random weights of a config. Give the run's seed to sl.train.")
         else:
             self.model, self.tokenizer = load_generating_model(model, tokenizer, loading)
+        return vocabulary
+
+    def _reset_generation(self) -> None:
         undo_untrained_generation(self.model)
         if not (self.model.config.is_encoder_decoder or trained_usage(self.model.config, "translation")):
             use_greedy_search(self.model.generation_config)
-        return vocabulary
 
     def _apply_recipe(
         self,
@@ -276,6 +278,7 @@ class Translation(_Setup):
             config, "translation", max_length, max_length if max_target_length is None else max_target_length
         )
         self._directions, self._parts = resolve_styles(config, self.tokenizer, parts, prefix, prompt, moses)
+        self._reset_generation()
         self._prepare(vocabulary, limits, tokenizer)
         self._choose_sampling(subword_sampling)
         self._apply_recipe(vocabulary.subwords == AUTO, align_embeddings, generation, scored_rows)

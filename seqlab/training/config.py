@@ -154,6 +154,12 @@ class _HardwareOptions(_OptimizerOptions):
         None, "number of GPUs, or of CPU processes, to train on (default: 1)", stored=False
     )
     fsdp: bool = _option(False, "shard the model between the processes", bool, may_change=True)
+
+# %% ../../nbs/training/config.ipynb #213c2be6
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(_HardwareOptions):
+    """The keywords of `train` that shape a run."""
+
     report_to: Any = _option(
         None,
         "trackers, such as tensorboard, separated by commas",
@@ -161,12 +167,6 @@ class _HardwareOptions(_OptimizerOptions):
         _check_trackers,
         stored=False,
     )
-
-# %% ../../nbs/training/config.ipynb #213c2be6
-@dataclass(frozen=True, kw_only=True)
-class TrainConfig(_HardwareOptions):
-    """The keywords of `train` that shape a run."""
-
     seed: int = _count(0, "the random seed (default: 0)", least=0, label="Seed", shapes_update=True)
     save_every: int | None = _count(None, "updates between checkpoints", may_change=True)
     checkpoint_minutes: float = _number(10.0, "minutes between checkpoints (default: 10)", may_change=True)

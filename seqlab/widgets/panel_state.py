@@ -183,22 +183,6 @@ class _RunStatus(_RunFollower):
             step, rows = 0, []
         return step, list(map(Sample._make, rows))
 
-# %% ../../nbs/widgets/panel_state.ipynb #190e4491
-def _reply(text: str, task: Task, worker: Worker | None, weights: AbstractContextManager[str]) -> Reply:
-    notices: list[str] = []
-    try:
-        with diverted_notices(notices.append), ExitStack() as stack:
-            if worker and worker.run:
-                task, title = worker.task, f"Output after update {worker.run.step:,}"
-            else:
-                stack.enter_context(only_trainer())  # the weights must not be swapped during a run
-                title = stack.enter_context(weights)
-            return Reply(title, task.respond(text), tuple(notices))
-    except Exception as error:
-        return Reply(
-            problem=str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        )
-
 # %% ../../nbs/widgets/panel_state.ipynb #8bd80ad1
 class _Training(_RunStatus):
     """The part of the `PanelState` that starts and stops training."""
@@ -252,6 +236,22 @@ class _Training(_RunStatus):
         if self.run is None:
             raise InputError("There is no run to wait for. Press Start, or call start().")
         return self.run
+
+# %% ../../nbs/widgets/panel_state.ipynb #190e4491
+def _reply(text: str, task: Task, worker: Worker | None, weights: AbstractContextManager[str]) -> Reply:
+    notices: list[str] = []
+    try:
+        with diverted_notices(notices.append), ExitStack() as stack:
+            if worker and worker.run:
+                task, title = worker.task, f"Output after update {worker.run.step:,}"
+            else:
+                stack.enter_context(only_trainer())  # the weights must not be swapped during a run
+                title = stack.enter_context(weights)
+            return Reply(title, task.respond(text), tuple(notices))
+    except Exception as error:
+        return Reply(
+            problem=str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        )
 
 # %% ../../nbs/widgets/panel_state.ipynb #42a7b173
 class PanelState(_Training):
