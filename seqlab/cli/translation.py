@@ -180,8 +180,8 @@ def _translate(arguments: Namespace) -> None:
         raise InputError("--output and --flags name the same file. Give each its own file.")
     with open_output(arguments) as output, ExitStack() as stack:
         flags = stack.enter_context(new_file(named[-1])) if "flags" in arguments else None
-        places, drafted = iter(draft.places) if draft else map(str, count(1)), list[Any]()
-        verses = draft.places if draft else ()
+        verses, drafted = draft.places if draft else (), list[Any]()
+        places = iter(verses) if verses else map(str, count(1))
         for chunk in _translator(arguments).stream(texts(), total, verses, **generation_options(arguments)):
             if draft:
                 drafted += chunk

@@ -234,7 +234,6 @@ class _Stored(_Replies):
     """The part of the task that says what the model and the run store."""
 
     def _store_format(self) -> None:
-        self.report.notes += _template_notes(self._chat)
         settings = settings_for(self.model, self._chat, self._generation)
         settings._from_model_config = False  # or transformers would take the stops from the config again
         self._store_usage(
@@ -345,6 +344,7 @@ class Chat(_Stored):
         report_added(self.report, self.tokenizer, added + learned)
         self._choose_packing(pack, self._train.lengths, self._width)
         self._choose_samples(held_out, scored_rows, best_by)
+        self.report.notes += _template_notes(self._chat)
         self._store_format()
         self.report.announce()
         self._defer(model)

@@ -368,7 +368,7 @@ class MaskedLM(_Guesses):
         self._has_segments = has_pairs and getattr(config, "type_vocab_size", 1) > 1
 
         self._read(corpora, max_length, added)
-        if extend and shards and shards[0] is not corpora[0]:
+        if extend and shards and not isinstance(corpora[0], ShardFolder):
             self.report.notes.append("The tokenizer is not extended, as the validation shards are tokenized.")
         self.report.announce()
         self._defer(model)
