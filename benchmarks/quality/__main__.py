@@ -5,8 +5,8 @@ final: subwords=2000 beside subwords="auto", for 30 minutes, scored once on four
 
 The figures of each run are kept under --results, and a run that has them is skipped. So the same command
 resumes. To measure everything again, give a new --results and a new --folder. A run's clock covers fitting
-the tokenizer, tokenizing and training, but not tuning the decoding or scoring. The learning rate warms up
-for 20 updates, and falls linearly to 0 as the time runs out.
+the tokenizer, tokenizing and training, but not back-translating, tuning the decoding or scoring. The learning
+rate warms up for 20 updates, and falls linearly to 0 as the time runs out.
 """
 
 import argparse

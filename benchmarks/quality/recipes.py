@@ -16,6 +16,8 @@ class Recipe:
     builds_on: str | None = None
     uses_trainer: bool = False
     embeddings_first: float = 0.0  # the share of the time in which only the embeddings are trained
+    pairs: int | None = None  # train on only so many pairs of the corpus
+    monolingual: int = 0  # how many other targets are back-translated, by the model itself at half time
     shuffles: bool = False  # such a run gets the updates of the one that it builds on, as padding slows it
     averages: bool = False
     tunes_decoding: bool = False
@@ -48,6 +50,8 @@ _BEAMS = {"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3, "max
 _add("beams", "nodrop", "+ 4 beams, length penalty 2, no repeated trigrams", decoding=_BEAMS)
 _add("mbr", "nodrop", "+ `mbr=32`", decoding={"mbr": 32, "max_length_ratio": 2.0})
 _add("tuned", "nodrop", '+ `generation="auto"`', tunes_decoding=True)
+_add("scarce", "nodrop", "With only 1,000 pairs", pairs=1000)
+_add("backtranslated", "scarce", "+ back-translation of 1,000 other targets", monolingual=1000)
 
 STEPS = [name for name in RECIPES if name != "usual"]
 FINAL = ["today", "tuned"]

@@ -92,11 +92,20 @@ class Trial:
         self.recipe, self._language, self._folder, self._budget = recipe, language, folder, budget
         self._to_measure, self._to_keep = list(CURVE_AT if curve else ()), list(AVERAGED_AT)
         self._train, self._valid, test = splits(language, data)
+        if recipe.pairs:
+            rows = self._train.shuffle(seed=0)
+            self._train = rows.select(range(recipe.pairs))
+            self._untranslated = [row[language] for row in rows["translation"][recipe.pairs :]]
         model = hf.AutoModelForSeq2SeqLM.from_pretrained(MODEL)
         self._clock = Clock(budget.minutes)
         held_out = concatenate_datasets([self._valid, test])  # for their characters alone
         job = Shuffled if recipe.shuffles else sl.Translation
-        self.task = job(model, self._train, valid=held_out, **direction(language), **recipe.task)
+        if recipe.monolingual:
+            forward = (direction(language)["src_lang"], language)
+            both = {forward: self._train, forward[::-1]: self._train}
+            self.task = job(model, both, valid={forward: held_out}, **recipe.task)
+        else:
+            self.task = job(model, self._train, valid=held_out, **direction(language), **recipe.task)
         self.task.report.valid = None
         self.record: dict[str, Any] = {"updates": 0, "curve": []}
 
@@ -109,6 +118,26 @@ class Trial:
         """Make a task that goes on from the current weights, and trains them all."""
         model, options = self.task.model.requires_grad_(), {"tokenizer": self.task.tokenizer, "extend": False}
         self.task = sl.Translation(model, self._train, **direction(self._language), **options)
+
+    def add_back_translations(self, folder: Path) -> None:
+        """Go on in one direction, with pairs that the current model makes while the clock is paused."""
+        sides = direction(self._language)
+        with self._clock.paused():
+            self.save(folder / "reverse")
+            synthetic = sl.back_translate(
+                folder / "reverse",
+                self._untranslated[: self.recipe.monolingual],
+                src_lang=sides["tgt_lang"],
+                tgt_lang=sides["src_lang"],
+                output_dir=folder / "synthetic",
+            )
+        self.record["back_translated"] = len(synthetic)
+        corpora = [self._train, synthetic]
+        self.task = sl.Translation(self.task.model, corpora, tokenizer=self.task.tokenizer, **sides)
+
+    def save(self, folder: Path) -> None:
+        self.task.model.save_pretrained(folder)
+        self.task.tokenizer.save_pretrained(folder)
 
     def learning_rate(self, step: int) -> float:
         return self.recipe.lr * min(1, (step + 1) / WARMUP) * max(0, 1 - self.share)
@@ -140,6 +169,9 @@ def _train_seqlab(trial: Trial, folder: str) -> None:
         trial.task.model.requires_grad_(False).get_input_embeddings().requires_grad_()
         train_until(trial.recipe.embeddings_first, "embeddings", seed=1)
         trial.start_next_phase()
+    if trial.recipe.monolingual:
+        train_until(0.5, "both", seed=1)
+        trial.add_back_translations(Path(folder))
     train_until(1, "all", seed=0)
 
 
@@ -187,6 +219,5 @@ def train(
     trial = Trial(recipe, language, data, budget, folder, curve)
     with TemporaryDirectory() as scratch:
         (_train_usual if recipe.uses_trainer else _train_seqlab)(trial, scratch)
-    trial.task.model.save_pretrained(folder / "model")
-    trial.task.tokenizer.save_pretrained(folder / "model")
+    trial.save(folder / "model")
     return trial.record
