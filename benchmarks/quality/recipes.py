@@ -51,6 +51,7 @@ _add("beams", "nodrop", "+ 4 beams, length penalty 2, no repeated trigrams", dec
 _add("mbr", "nodrop", "+ `mbr=32`", decoding={"mbr": 32, "max_length_ratio": 2.0})
 _add("tuned", "nodrop", '+ `generation="auto"`', tunes_decoding=True)
 _add("scarce", "nodrop", "With only 1,000 pairs", pairs=1000)
+_add("dropout", "scarce", "+ `dropout=0.1`", training={"dropout": 0.1})
 _add("backtranslated", "scarce", "+ back-translation of 1,000 other targets", monolingual=1000)
 
 STEPS = [name for name in RECIPES if name != "usual"]
