@@ -49,7 +49,7 @@ _add("averaged", "nodrop", "+ averaged weights", averages=True)
 _BEAMS = {"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3, "max_length_ratio": 2.0}
 _add("beams", "nodrop", "+ 4 beams, length penalty 2, no repeated trigrams", decoding=_BEAMS)
 _add("mbr", "nodrop", "+ `mbr=32`", decoding={"mbr": 32, "max_length_ratio": 2.0})
-_add("tuned", "nodrop", '+ `generation="auto"`', tunes_decoding=True)
+_add("tuned", "nodrop", '+ `generation="auto"`: the recipe', tunes_decoding=True)
 _add("scarce", "nodrop", "With only 1,000 pairs", pairs=1000)
 _add("dropout", "scarce", "+ `dropout=0.1`", training={"dropout": 0.1})
 _add("backtranslated", "scarce", "+ back-translation of 1,000 other targets", monolingual=1000)
